@@ -1,0 +1,33 @@
+"""Checks on arguments and on the environment, shared so that their errors read alike."""
+
+import importlib
+import numbers
+from collections.abc import Collection
+from types import ModuleType
+
+
+def whole_number(name: str, value: object, *, minimum: int = 1) -> int:
+    """Returns `value` as an int, or raises unless it is an integer of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, but got {value!r}")
+    return int(value)
+
+
+def one_of(name: str, value: object, choices: Collection[object]) -> None:
+    """Raises unless `value` is among `choices`."""
+    if value not in list(choices):
+        listed = ", ".join(repr(choice) for choice in choices)
+        raise ValueError(f"unknown {name} {value!r}: choose one of {listed}")
+
+
+def optional_import(module: str, *, needed_for: str) -> ModuleType:
+    """Imports a package that is not a requirement, or says how to get it."""
+    package = module.partition(".")[0]
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if (error.name or package).partition(".")[0] != package:
+            raise
+        raise ModuleNotFoundError(
+            f"{needed_for} needs the package {package}: run `pip install {package}`", name=package
+        ) from None

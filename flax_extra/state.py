@@ -1,0 +1,114 @@
+"""The values that a loop hands to the user's code."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+__all__ = ["Checkpoint", "Layout", "Progress"]
+
+
+class Layout(NamedTuple):
+    """Where and how a checkpoint was trained, so that evaluation can do the same."""
+
+    devices: tuple[Any, ...]
+    strategy: str
+    axis_name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """A run as it stands after one step.
+
+    Its arrays have no device axis, and stay valid for as long as you hold them.
+
+    Attributes:
+        step: The number of steps trained since the run began.
+        model_params: What is under `"params"` in the model's variables.
+        model_state: The model's other collections, such as `"batch_stats"`.
+        optimizer_state: The optax state.
+        loss: The mean loss since the previous checkpoint.
+        n_completed_steps: The steps trained since the previous checkpoint.
+        elapsed_time: The seconds that those steps took, without the time spent in stages.
+        is_last: Whether the loop ends here.
+        metrics: Python floats, as `metrics[group][name]`.
+        run_id: Names the run. A resumed loop keeps it, and a fresh loop draws a new one.
+        data_state: Where the training data stands after `step`: JSON values and bytes.
+        stage_state: JSON values that a stage adds ahead of the writer, and finds again on the
+            checkpoints of a resumed loop.
+        n_steps: The step at which the loop will stop, where it is known. It is not stored.
+        layout: The devices and strategy of the loop. It is not stored.
+    """
+
+    step: int
+    model_params: Any = field(default_factory=dict, repr=False)
+    model_state: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    optimizer_state: Any = field(default=None, repr=False)
+    loss: float = math.nan
+    n_completed_steps: int = 0
+    elapsed_time: float = 0.0
+    is_last: bool = False
+    metrics: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    run_id: str = ""
+    data_state: Any = field(default=None, repr=False)
+    stage_state: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    n_steps: int | None = field(default=None, repr=False)
+    layout: Layout | None = field(default=None, repr=False)
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """The parameters and the other collections, as `model.apply` takes them."""
+        return {"params": self.model_params, **self.model_state}
+
+    def replace(self, **changes: Any) -> Self:
+        """Returns a copy with the given fields changed."""
+        return dataclasses.replace(self, **changes)
+
+    def with_metrics(self, group: str, values: Mapping[str, Any]) -> Self:
+        """Returns a copy with the scalars in `values` added to `metrics[group]`."""
+        added = {name: _scalar(f"{group}/{name}", value) for name, value in values.items()}
+        merged = {**self.metrics.get(group, {}), **added}
+        return self.replace(metrics={**self.metrics, group: merged})
+
+    def metric(self, name: str, group: str = "eval") -> float:
+        """Returns `metrics[group][name]`, or raises a `ValueError` that lists what there is."""
+        if name in self.metrics.get(group, {}):
+            return self.metrics[group][name]
+        known = ", ".join(f"{g}/{n}" for g, values in self.metrics.items() for n in values)
+        raise ValueError(
+            f"step {self.step} has no metric {group}/{name} (it has {known or 'none'}): "
+            "check the name and the group, and put the stage that computes it earlier"
+        )
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What `on_step` learns about one step.
+
+    Attributes:
+        step: The step, from 1.
+        epoch: The pass over the data, from 0.
+        loss: The loss on this step's batch.
+        metrics: The task's metrics on this step's batch.
+        fold: The fold, from 0, or `None` outside cross-validation.
+        repeat: The repeat, from 0, or `None` outside cross-validation.
+        n_steps: The step at which the loop will stop, where it is known.
+    """
+
+    step: int
+    epoch: int
+    loss: float
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    fold: int | None = None
+    repeat: int | None = None
+    n_steps: int | None = None
+
+
+def _scalar(name: str, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        shape = getattr(value, "shape", None)
+        found = repr(value) if shape is None else f"shape {tuple(shape)}"
+        raise ValueError(f"the metric {name} must be one number, but got {found}") from None
