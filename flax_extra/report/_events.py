@@ -1,0 +1,42 @@
+"""Reads a checkpoint and a step's progress alike, so that a reporter takes either."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from flax_extra.state import Checkpoint, Progress
+
+Event = Checkpoint | Progress
+EventT = TypeVar("EventT", Checkpoint, Progress)
+
+# What the loop measures of itself: worth a look, but after the task's own metrics.
+DIAGNOSTICS = frozenset(
+    {"seconds_per_step", "gradients_l2norm", "weights_l2norm", "loss_scale", "skipped_steps"}
+)
+
+
+def metrics_of(event: Event) -> Mapping[str, Mapping[str, float]]:
+    """Returns the event's numbers as `[group][name]`."""
+    if isinstance(event, Checkpoint):
+        return event.metrics
+    if isinstance(event, Progress):
+        return {"train": {"loss": event.loss, **event.metrics}}
+    raise TypeError(f"expected a Checkpoint or a Progress, but got {type(event).__name__}")
+
+
+def fold_of(event: Event) -> str | None:
+    """Names the event's fold and repeat, or returns `None` outside cross-validation."""
+    if isinstance(event, Checkpoint) or event.fold is None:
+        return None
+    return f"fold {event.fold}, repeat {event.repeat or 0}"
+
+
+def is_last(event: Event) -> bool:
+    """Whether the loop ends with this event."""
+    return event.is_last if isinstance(event, Checkpoint) else event.step == event.n_steps
+
+
+def is_first(event: Event) -> bool:
+    """Whether a run, or a whole cross-validation, begins with this event."""
+    if isinstance(event, Checkpoint):
+        return event.step <= max(event.n_completed_steps, 1)
+    return event.step <= 1 and not event.fold and not event.repeat

@@ -1,0 +1,135 @@
+"""Learning curves drawn with matplotlib."""
+
+import io
+import math
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from flax_extra._checks import optional_import
+from flax_extra.report._curves import Curves, Line
+from flax_extra.report._events import EventT, is_last
+from flax_extra.report._output import in_notebook, is_main_process, printable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MIN_PAUSE_SECONDS = 1.0
+_PAUSE_PER_DRAWING = 10  # Drawing takes at most a tenth of the run.
+_MAX_COLUMNS = 3
+_MAX_LEGEND_ENTRIES = 10  # Beyond this the colours repeat, and a legend would mislead.
+_MAX_MARKED_POINTS = 30
+_VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+
+class LivePlot:
+    """Draws one panel a metric, with one line for each group, or each fold and repeat.
+
+    Use it as a stage, as `on_step`, or as both. In a notebook the picture updates in place.
+    Elsewhere nothing is drawn until `save`. It needs matplotlib.
+
+    Args:
+        metrics: The names of the metrics to draw, in order. By default, all.
+        max_points: The most points that a panel holds. Longer curves are thinned evenly.
+    """
+
+    def __init__(self, metrics: Iterable[str] | None = None, *, max_points: int = 4000) -> None:
+        optional_import("matplotlib", needed_for="LivePlot")
+        self._curves = Curves(metrics, max_points)
+        self._display: Any = None
+        self._is_stale = False
+        self._next_drawing = -math.inf
+
+    def __call__(self, event: EventT) -> EventT:
+        """Adds the event's points, and returns its argument."""
+        self._curves.add(event)
+        self._is_stale = True
+        if is_last(event) or time.monotonic() >= self._next_drawing:
+            self._show()
+        return event
+
+    def figure(self) -> "Figure":
+        """Returns the curves so far as a new matplotlib figure."""
+        metrics = self._curves.metrics()
+        if not metrics:
+            raise ValueError(f"there is nothing to plot: {self._curves.why_empty()}")
+        return _draw({metric: self._curves.lines(metric) for metric in metrics})
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the curves so far, in the format that the suffix names: `.png`, `.svg`, ..."""
+        path = Path(path)
+        figure = self.figure()
+        if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
+            raise ValueError(f"path {str(path)!r} names no image format: end it in .png or .svg")
+        if is_main_process():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            figure.savefig(path, dpi=150)
+
+    def close(self) -> None:
+        """Brings the notebook's picture up to date. Later points go to a new picture."""
+        self._show()
+        self._display = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _show(self) -> None:
+        start = time.monotonic()
+        if self._is_stale and in_notebook() and is_main_process() and self._curves.metrics():
+            self._update_display()
+        self._is_stale = False
+        now = time.monotonic()
+        self._next_drawing = now + max(_MIN_PAUSE_SECONDS, _PAUSE_PER_DRAWING * (now - start))
+
+    def _update_display(self) -> None:
+        from IPython.display import Image, display
+
+        png = io.BytesIO()
+        self.figure().savefig(png, format="png", dpi=90)
+        if self._display is None:
+            self._display = display(Image(png.getvalue()), display_id=True)
+        else:
+            self._display.update(Image(png.getvalue()))
+
+
+def _draw(charts: dict[str, list[Line]]) -> "Figure":
+    # Not through pyplot, which would open windows and keep every figure alive.
+    from matplotlib.figure import Figure
+
+    n_rows = math.ceil(len(charts) / _MAX_COLUMNS)
+    n_columns = math.ceil(len(charts) / n_rows)
+    figure = Figure(figsize=(4 * n_columns + 1.2, 3 * n_rows), layout="constrained")
+    names = dict.fromkeys(line.name for lines in charts.values() for line in lines)
+    colors = {name: f"C{index}" for index, name in enumerate(names)}
+    for index, (metric, lines) in enumerate(charts.items(), start=1):
+        _draw_panel(figure.add_subplot(n_rows, n_columns, index), metric, lines, colors)
+    if len(colors) <= _MAX_LEGEND_ENTRIES:
+        _draw_legend(figure, colors)
+    return figure
+
+
+def _draw_panel(axes: "Axes", metric: str, lines: list[Line], colors: dict[str, str]) -> None:
+    for name, steps, values in lines:
+        marker = "." if len(steps) <= _MAX_MARKED_POINTS else ""
+        axes.plot(steps, values, color=colors[name], label=name, marker=marker, lw=1.2, alpha=0.85)
+    axes.set_title(printable(metric), **_VERBATIM)
+    axes.set_xlabel("step")
+    axes.locator_params(axis="x", integer=True, nbins=5, min_n_ticks=1)
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _draw_legend(figure: "Figure", colors: dict[str, str]) -> None:
+    from matplotlib.lines import Line2D
+
+    handles = [Line2D([], [], color=color) for color in colors.values()]
+    legend = figure.legend(handles, list(colors.values()), loc="outside right upper", frameon=False)
+    # Set afterwards, because a legend leaves out labels that begin with an underscore.
+    for text, name in zip(legend.get_texts(), colors, strict=True):
+        text.set(text=printable(name), **_VERBATIM)

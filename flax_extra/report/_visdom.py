@@ -1,0 +1,141 @@
+"""Live curves in Visdom, sent so that training never waits for the server."""
+
+import atexit
+import threading
+import warnings
+from collections.abc import Iterable
+from typing import Self
+
+from flax_extra.report._curves import Curves
+from flax_extra.report._events import EventT, is_first, is_last
+from flax_extra.report._output import is_main_process
+from flax_extra.report._visdom_client import VisdomClient
+
+_SECONDS_BETWEEN_BATCHES = 0.5
+_SECONDS_FOR_LAST_TRY = 0.1
+
+
+class VisdomPlotter:
+    """Draws one Visdom window a metric, with one line for each group, or each fold and repeat.
+
+    Use it as a stage, as `on_step`, or as both. A background thread sends the curves twice a
+    second. If the server is absent, frozen or killed, training goes on, with one warning, and
+    the curves return when the server does. A new run replaces the windows in `env`, and a resumed
+    run continues them. The visdom package is needed only to run the server.
+
+    Args:
+        server: The server's URL, such as `"http://localhost:8097"`.
+        env: The Visdom environment to draw in.
+        metrics: The names of the metrics to draw. By default, all.
+        max_points: The most points that a window holds. Longer curves are thinned evenly.
+        timeout: The seconds to wait for an answer.
+    """
+
+    def __init__(
+        self,
+        server: str,
+        env: str = "main",
+        *,
+        metrics: Iterable[str] | None = None,
+        max_points: int = 4000,
+        timeout: float = 2.0,
+    ) -> None:
+        self._client = VisdomClient(server, env, timeout)
+        self._curves = Curves(metrics, max_points)
+        self._has_warned = False
+        self._hurry = threading.Event()
+        # Guards the curves and all that follows. It is never held during a request.
+        self._changed = threading.Condition()
+        self._is_sending = False
+        self._is_closed = False
+        self._has_unsent = False
+        self._is_down = False
+        self._failure: str | None = None
+        self._is_resumed: bool | None = None
+        self._continued: set[str] = set()
+
+    def __call__(self, event: EventT) -> EventT:
+        """Queues the event's points, and returns its argument."""
+        if not is_main_process():
+            return event
+        with self._changed:
+            self._curves.add(event)
+            if self._is_resumed is None:
+                self._is_resumed = not is_first(event)
+            self._has_unsent, self._is_closed = True, False
+            if not self._is_sending:
+                self._start()
+        if is_last(event):
+            self._hurry.set()
+        self._warn_once()
+        return event
+
+    def close(self) -> None:
+        """Sends what is left, unless the server is down. The end of the program does this too."""
+        with self._changed:
+            self._is_closed = True
+            self._hurry.set()
+            self._changed.wait_for(lambda: not self._is_sending, _SECONDS_FOR_LAST_TRY)
+            limit = self._client.timeout * (2 * len(self._curves.metrics()) + 1)
+            if not self._changed.wait_for(lambda: self._is_down or not self._is_sending, limit):
+                self._failure = "timed out"
+        atexit.unregister(self.close)
+        self._warn_once()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _start(self) -> None:
+        threading.Thread(target=self._send_while_needed, name="visdom", daemon=True).start()
+        self._is_sending = True
+        atexit.unregister(self.close)
+        atexit.register(self.close)
+
+    def _warn_once(self) -> None:
+        # Warns in the caller's thread, where the caller's filters and handlers apply.
+        if self._failure is not None and not self._has_warned:
+            self._has_warned = True
+            message = (
+                f"cannot reach Visdom at {self._client.address} ({self._failure}): "
+                "training goes on, and the curves return when the server does"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+    def _send_while_needed(self) -> None:
+        while (metrics := self._next_batch()) is not None:
+            is_last_try = self._is_closed
+            try:
+                for metric in metrics:
+                    self._send(metric)
+            except OSError as error:
+                self._note_failure(error, retry=not is_last_try)
+            self._hurry.wait(0 if self._is_closed else _SECONDS_BETWEEN_BATCHES)
+            self._hurry.clear()
+
+    def _next_batch(self) -> list[str] | None:
+        """Returns the windows to send, or `None` when the thread should end."""
+        with self._changed:
+            self._is_sending, self._has_unsent = self._has_unsent, False
+            self._changed.notify_all()
+            return self._curves.metrics() if self._is_sending else None
+
+    def _send(self, metric: str) -> None:
+        continues = self._is_resumed and metric not in self._continued
+        earlier = self._client.read(metric) if continues else []
+        with self._changed:
+            self._continued.add(metric)
+            self._curves.add_earlier(metric, earlier)
+            lines = self._curves.lines(metric)
+        self._client.draw(metric, lines)
+        with self._changed:
+            self._is_down = False
+
+    def _note_failure(self, error: OSError, *, retry: bool) -> None:
+        with self._changed:
+            self._failure = error.strerror or str(error)
+            self._is_down = True
+            self._has_unsent |= retry
+            self._changed.notify_all()
