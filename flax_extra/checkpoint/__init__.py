@@ -1,0 +1,26 @@
+"""Stages that save and report checkpoints, and the readers that resume from them."""
+
+from flax_extra.checkpoint._best import HighestCheckpointFileWriter, LowestCheckpointFileWriter
+from flax_extra.checkpoint._format import DamagedCheckpointError
+from flax_extra.checkpoint._reader import (
+    CheckpointFileReader,
+    HighestCheckpointFileReader,
+    LowestCheckpointFileReader,
+)
+from flax_extra.checkpoint._writer import CheckpointFileWriter
+from flax_extra.report._console import SummaryLogger
+from flax_extra.report._tensorboard import SummaryWriter
+from flax_extra.state import Checkpoint
+
+__all__ = [
+    "Checkpoint",
+    "CheckpointFileReader",
+    "CheckpointFileWriter",
+    "DamagedCheckpointError",
+    "HighestCheckpointFileReader",
+    "HighestCheckpointFileWriter",
+    "LowestCheckpointFileReader",
+    "LowestCheckpointFileWriter",
+    "SummaryLogger",
+    "SummaryWriter",
+]

@@ -1,0 +1,39 @@
+"""Prints a checkpoint's metrics."""
+
+import jax
+
+from flax_extra.state import Checkpoint
+
+
+class SummaryLogger:
+    """A stage that prints every metric of a checkpoint. Only process 0 prints.
+
+    Example:
+        >>> checkpoint = Checkpoint(step=6, n_completed_steps=5, elapsed_time=7.25)
+        >>> checkpoint = checkpoint.with_metrics("train", {"loss": 0.5})
+        >>> _ = SummaryLogger()(checkpoint.with_metrics("eval", {"accuracy": 0.875}))
+        Step      6: Ran 5 train steps in 7.25 seconds
+        Step      6: train    loss | 0.50000000
+        Step      6: eval accuracy | 0.87500000
+        <BLANKLINE>
+    """
+
+    def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Prints the summary of `checkpoint` and returns it."""
+        if jax.process_index() == 0:
+            lines = [f"Step {checkpoint.step:6d}: {line}\n" for line in _summary(checkpoint)]
+            print("".join(lines), flush=True)
+        return checkpoint
+
+
+def _summary(checkpoint: Checkpoint) -> list[str]:
+    rows = [
+        (group, name, value)
+        for group, values in checkpoint.metrics.items()
+        for name, value in values.items()
+    ]
+    width = max((len(group) + len(name) for group, name, _ in rows), default=0)
+    return [
+        f"Ran {checkpoint.n_completed_steps} train steps in {checkpoint.elapsed_time:.2f} seconds",
+        *(f"{group} {name.rjust(width - len(group))} | {value:.8f}" for group, name, value in rows),
+    ]
