@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 from flax import errors
+from flax import linen as nn
 
 from flax_extra.precision import Policy
 from flax_extra.random import into_collection
@@ -60,6 +61,14 @@ class Forward:
             if _missing_stream(error) != "params":
                 raise
         return call(("dropout", "params"))
+
+
+def check_function(name: str, function: object) -> None:
+    """Raises unless `function` can serve as a task's `apply` or loss."""
+    if isinstance(function, nn.Module):
+        raise ValueError(f"{name} must be a function, but got a module: pass model.apply")
+    if not callable(function):
+        raise ValueError(f"{name} must be a function, but got {function!r}")
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from flax import linen as nn
@@ -40,11 +40,15 @@ def modes(model: Any) -> Modes:
     )
 
 
+def switches(names: Collection[str], *, training: bool) -> dict[str, bool]:
+    """Returns a value for each of `names` that is a switch between the modes."""
+    return {name: value == training for name, value in _SWITCHES.items() if name in names}
+
+
 def _in_mode(model: nn.Module, method: str, *, training: bool) -> Callable[..., Any]:
-    values = {name: value == training for name, value in _SWITCHES.items()}
-    fields = {field.name for field in dataclasses.fields(model)} & values.keys()
-    arguments = inspect.signature(model.__call__).parameters.keys() & values.keys()
+    fields = switches([field.name for field in dataclasses.fields(model)], training=training)
+    arguments = switches(inspect.signature(model.__call__).parameters, training=training)
     # Where a switch is both, Flax's `merge_param` wants exactly one of them set.
-    changes = {name: None if name in arguments else values[name] for name in fields}
+    changes = {name: None if name in arguments else value for name, value in fields.items()}
     switched = model.clone(**changes) if changes else model
-    return functools.partial(getattr(switched, method), **{n: values[n] for n in arguments})
+    return functools.partial(getattr(switched, method), **arguments)

@@ -36,6 +36,10 @@ class Scores(NamedTuple):
     def from_totals(cls, totals: jax.Array) -> "Scores":
         return cls(totals[0] / totals[1], totals[1])
 
+    def after(self, mean: Any, weight: Any) -> "Scores":
+        """These scores, with one more in front."""
+        return Scores(jnp.append(mean, self.means), jnp.append(weight, self.weights))
+
     def across(self, peers: Peers) -> "Scores":
         return self if peers.size == 1 else self.from_totals(peers.sum(self.totals()))
 

@@ -1,0 +1,73 @@
+"""Parses the command line, and turns errors into one line each."""
+
+import argparse
+import contextlib
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from flax_extra import __version__
+from flax_extra._checks import whole_number
+from flax_extra.cli import _bench, _demo
+
+_COMMANDS = {
+    "demo": (_demo, "train a small model, and resume when run again"),
+    "bench": (_bench, "measure a model's speed and memory"),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command, and returns its exit status."""
+    args = _parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _report("warning", message)
+            args.devices = _devices(args.devices)
+            args.run(args)
+    except (ValueError, OSError, ImportError, MemoryError) as error:
+        _report("error", error)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="flax-extra", description="Training for JAX and Flax.")
+    parser.add_argument("--version", action="version", version=f"flax-extra {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (module, summary) in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        module.add_arguments(command)
+        command.add_argument(
+            "--devices",
+            type=int,
+            metavar="N",
+            help="how many devices to use (default: all); on a CPU they are emulated",
+        )
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def _devices(count: int | None) -> list[Any] | None:
+    if count is None:
+        return None
+    import jax  # Here, so that --help answers at once.
+
+    whole_number("--devices", count)
+    with contextlib.suppress(RuntimeError):  # JAX has started already, with the devices it has.
+        jax.config.update("jax_num_cpu_devices", count)
+    devices = jax.devices()
+    if count > len(devices):
+        raise ValueError(f"--devices {count}: there are only {len(devices)} {devices[0].platform}s")
+    return list(devices[:count])
+
+
+def _report(level: str, message: object) -> None:
+    print(f"flax-extra: {level}: {' '.join(str(message).split())}", file=sys.stderr)
