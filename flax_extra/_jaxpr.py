@@ -1,0 +1,267 @@
+"""Traces a function, and evaluates it again with chosen equations replaced.
+
+This is the one file that knows how JAX lays out its control flow. An equation is addressed by
+its site: its index, after the indices of the equations and bodies that enclose it.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import jax
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Site = tuple[int, ...]
+Rule = Callable[..., Sequence[Any]]
+"""Stands in for an equation: takes the equation and its operands, and returns its results."""
+
+PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
+CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+_TRANSPARENT = "flax_extra.transparent"
+
+
+class Traced(NamedTuple):
+    """A jaxpr, and the function that turns its flat results back into what was returned."""
+
+    jaxpr: Any
+    rebuild: Callable[[Sequence[Any]], Any]
+
+
+def trace(fn: Callable[..., Any], *arrays: Any) -> Traced:
+    """Traces `fn` once. It may close over tracers, and return leaves that are not arrays."""
+    leaves: list[Any] = []
+    structures = []
+
+    def flat(*arrays: Any) -> list[Any]:
+        leaves[:], structure = jax.tree.flatten(fn(*arrays))
+        structures.append(structure)
+        return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+
+    jaxpr = jax.make_jaxpr(flat)(*arrays)
+    others = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, jax.Array)}
+    count = len(leaves)
+    leaves.clear()  # They are tracers of a trace that has ended.
+
+    def rebuild(results: Sequence[Any]) -> Any:
+        # A constant result comes back as a literal, which is not yet a JAX array.
+        rest = map(jax.numpy.asarray, results)
+        merged = [others[i] if i in others else next(rest) for i in range(count)]
+        return jax.tree.unflatten(structures[0], merged)
+
+    return Traced(jaxpr, rebuild)
+
+
+def transparent(primal_fn: Callable[P, T]) -> Callable[P, T]:
+    """Marks the primal of a `jax.custom_vjp` whose rules are only a faster way to its gradient.
+
+    Rewrites then use the primal in place of the rules, wherever they need to see inside.
+    """
+
+    @functools.wraps(primal_fn)
+    def marked(*args: P.args, **kwargs: P.kwargs) -> T:
+        result: T = checkpoint_name(primal_fn(*args, **kwargs), _TRANSPARENT)
+        return result
+
+    return marked
+
+
+def is_opaque(eqn: JaxprEqn) -> bool:
+    """Whether the equation has derivative rules of its own, which inlining it would lose."""
+    if eqn.primitive.name not in CUSTOM_DERIVATIVES:
+        return False
+    inner = bodies(eqn)[0].eqns
+    return not any(e.primitive.name == "name" and e.params["name"] == _TRANSPARENT for e in inner)
+
+
+def bodies(eqn: JaxprEqn) -> list[Any]:
+    """The jaxprs inside an equation, if `evaluate` knows how to enter it."""
+    name = eqn.primitive.name
+    if name == "cond":
+        return list(eqn.params["branches"])
+    if name == "while":
+        return [eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]]
+    if name in CUSTOM_DERIVATIVES or name in ("jit", "closed_call", "remat2", "scan"):
+        return [eqn.params["call_jaxpr" if "call_jaxpr" in eqn.params else "jaxpr"]]
+    return []
+
+
+def opened(jaxpr: Any) -> Any:
+    """The part of a jaxpr that has `invars` and `outvars`, whether or not it is closed."""
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many after those are carried."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    constants, carry, _ = eqn.params["ft_in"].elts
+    return len(constants), len(carry)
+
+
+def holds_product(eqn: JaxprEqn) -> bool:
+    """Whether the equation is a matrix product or a convolution, or has one at any depth."""
+    inner = (e for jaxpr in jaxprs_in_params(eqn.params) for e in jaxpr.eqns)
+    return eqn.primitive.name in PRODUCTS or any(map(holds_product, inner))
+
+
+def bind(eqn: JaxprEqn, *operands: Any, **changes: Any) -> list[Any]:
+    """Applies the equation's primitive to new operands, with some of its parameters changed."""
+    params = eqn.primitive.get_bind_params({**eqn.params, **changes})
+    result = eqn.primitive.bind(*operands, **params)
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def rewrite(fn: Callable[[], T], choose: Callable[[JaxprEqn], Rule | None]) -> T:
+    """Calls `fn`, with every equation for which `choose` gives a rule replaced by that rule."""
+    jaxpr, rebuild = trace(fn)
+    result: T = rebuild(evaluate(jaxpr, [], dict(_choices(jaxpr, choose, ()))))
+    return result
+
+
+def _choices(
+    jaxpr: Any, choose: Callable[[JaxprEqn], Rule | None], site: Site
+) -> Iterator[tuple[Site, Rule]]:
+    for index, eqn in enumerate(jaxpr.eqns):
+        if rule := choose(eqn):
+            yield (*site, index), rule
+        else:
+            for which, body in enumerate(bodies(eqn)):
+                yield from _choices(body, choose, (*site, index, which))
+
+
+def evaluate(
+    jaxpr: Any,
+    args: Sequence[Any],
+    rules: Mapping[Site, Rule],
+    extras: Mapping[Site, Any] | None = None,
+) -> list[Any]:
+    """Evaluates a jaxpr with `rules` in place of the equations at their sites.
+
+    A rule's results must have the types of the equation's. Where its site is in `extras`, it
+    gets that pytree as a last operand, less one leading axis for each scan around it.
+    """
+    extras = extras or {}
+    inner = opened(jaxpr)
+    values = dict(zip(inner.constvars, getattr(jaxpr, "consts", ()), strict=True))
+    values.update(zip(inner.invars, args, strict=True))
+    entered = {site[0] for site in rules}
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    for index, eqn in enumerate(inner.eqns):
+        operands = [read(atom) for atom in eqn.invars]
+        # Profiles and error messages go on pointing at the model's own lines.
+        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        origin = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+        with origin, eqn.ctx.manager:
+            if (index,) in rules:
+                extra = [extras[index,]] if (index,) in extras else []
+                results = rules[index,](eqn, *operands, *extra)
+            elif index in entered:
+                results = _enter(eqn, operands, _below(rules, index), _below(extras, index))
+            else:
+                results = bind(eqn, *operands)
+        values.update(zip(eqn.outvars, results, strict=True))
+    return [read(atom) for atom in inner.outvars]
+
+
+def _below(by_site: Mapping[Site, T], index: int) -> dict[Site, T]:
+    return {site[1:]: value for site, value in by_site.items() if site[0] == index}
+
+
+def _enter(
+    eqn: JaxprEqn, operands: list[Any], rules: Mapping[Site, Rule], extras: Mapping[Site, Any]
+) -> Any:
+    """Builds the equation again through JAX's public API, around its rewritten bodies."""
+
+    def run(which: int, *args: Any, extras: Mapping[Site, Any] = extras) -> list[Any]:
+        return evaluate(bodies(eqn)[which], args, _below(rules, which), _below(extras, which))
+
+    match eqn.primitive.name:
+        case "scan":
+            return _scan(eqn, operands, functools.partial(run, 0), extras)
+        case "while":
+            return _while(eqn, operands, run)
+        case "cond":
+            branches = [functools.partial(run, which) for which in range(len(bodies(eqn)))]
+            if platforms := eqn.params.get("branches_platforms"):
+                return _by_platform(platforms, branches, operands[1:])
+            return lax.switch(operands[0], branches, *operands[1:])
+        case "remat2":
+            options = {
+                "policy": eqn.params["policy"],
+                "prevent_cse": bool(eqn.params["prevent_cse"]),
+            }
+            return jax.checkpoint(functools.partial(run, 0), **options)(*operands)
+    return run(0, *operands)
+
+
+def _scan(eqn: JaxprEqn, operands: list[Any], body: Rule, extras: Mapping[Site, Any]) -> list[Any]:
+    n_constants, n_carried = scan_counts(eqn)
+    constants, rest = operands[:n_constants], operands[n_constants:]
+
+    def step(carry: Sequence[Any], sliced: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+        results = body(*constants, *carry, *sliced[0], extras=sliced[1])
+        return results[:n_carried], results[n_carried:]
+
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    carry, stacked = lax.scan(step, rest[:n_carried], (rest[n_carried:], extras), **options)
+    return [*carry, *stacked]
+
+
+def _while(eqn: JaxprEqn, operands: list[Any], run: Rule) -> Sequence[Any]:
+    first = eqn.params["cond_nconsts"]
+    second = first + eqn.params["body_nconsts"]
+
+    def go_on(carry: Sequence[Any]) -> Any:
+        return run(0, *operands[:first], *carry)[0].any()
+
+    def step(carry: Sequence[Any]) -> Sequence[Any]:
+        stepped = run(1, *operands[first:second], *carry)
+        if not bodies(eqn)[0].out_avals[0].shape:
+            return stepped
+        # Under vmap each element has its own condition, and waits once that is false.
+        [active] = run(0, *operands[:first], *carry)
+        masks = (lax.broadcast_in_dim(active, x.shape, range(active.ndim)) for x in carry)
+        return list(map(lax.select, masks, stepped, carry))
+
+    return lax.while_loop(go_on, step, operands[second:])
+
+
+def _by_platform(platforms: Sequence[Any], branches: Sequence[Rule], operands: list[Any]) -> Any:
+    pairs = zip(platforms, branches, strict=True)
+    by_name = {name: branch for names, branch in pairs for name in names or ["default"]}
+    return lax.platform_dependent(*operands, **by_name)
+
+
+def canonical_convolutions(fn: Callable[P, T]) -> Callable[P, T]:
+    """Returns `fn` with its convolutions in channels-last form, between explicit transposes.
+
+    XLA's fast CPU kernels take only that form, and XLA converts to it only outside loops and
+    branches. `fn` must already hold its backward pass: custom derivative rules are dropped.
+    """
+
+    def choose(eqn: JaxprEqn) -> Rule | None:
+        return _channels_last if eqn.primitive.name == "conv_general_dilated" else None
+
+    @functools.wraps(fn)
+    def canonical(*args: P.args, **kwargs: P.kwargs) -> T:
+        return rewrite(lambda: fn(*args, **kwargs), choose)
+
+    return canonical
+
+
+def _channels_last(eqn: JaxprEqn, image: Any, kernel: Any) -> list[Any]:
+    (n, c, *space), (o, i, *window), out_spec = eqn.params["dimension_numbers"]
+    last = len(out_spec) - 1
+    image_spec = (0, last, *range(1, last))
+    numbers = lax.ConvDimensionNumbers(image_spec, (last, last - 1, *range(last - 1)), image_spec)
+    image, kernel = lax.transpose(image, (n, *space, c)), lax.transpose(kernel, (*window, i, o))
+    [result] = bind(eqn, image, kernel, dimension_numbers=numbers)
+    return [jax.numpy.moveaxis(result, image_spec, out_spec)]

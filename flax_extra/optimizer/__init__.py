@@ -1,0 +1,29 @@
+"""SINGD and loss scaling, as optax transformations that also work in your own loop."""
+
+from flax_extra.optimizer._gradients import value_and_grad
+from flax_extra.optimizer._layers import label_by_layer
+from flax_extra.optimizer._loss_scale import (
+    LossScaleState,
+    did_update,
+    dynamic_loss_scale,
+    raise_if_stuck,
+    scale_loss,
+    static_loss_scale,
+)
+from flax_extra.optimizer._singd import SINGDState, scale_by_singd, singd
+from flax_extra.optimizer._structures import Structure
+
+__all__ = [
+    "LossScaleState",
+    "SINGDState",
+    "Structure",
+    "did_update",
+    "dynamic_loss_scale",
+    "label_by_layer",
+    "raise_if_stuck",
+    "scale_by_singd",
+    "scale_loss",
+    "singd",
+    "static_loss_scale",
+    "value_and_grad",
+]

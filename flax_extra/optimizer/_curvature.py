@@ -1,0 +1,52 @@
+"""The statistics that go from the backward pass to SINGD's update."""
+
+from typing import Any
+
+import jax
+from flax import struct
+
+from flax_extra.optimizer._layers import Layout
+
+
+@struct.dataclass
+class Statistics:
+    """One layer's curvature, as sums, so that the parts of a batch can be added.
+
+    With `a` the layer's inputs and `g` the gradients of its outputs, one row each:
+
+    Attributes:
+        inputs: `P(K'a'aK)`, in the structure of `K`.
+        outputs: `P(C'g'gC)`, in the structure of `C`.
+        n_rows: The rows of `a`.
+        n_terms: The terms that the loss is a mean of.
+        layout: What the computation showed the kernel's axes to be for.
+    """
+
+    inputs: Any
+    outputs: Any
+    n_rows: jax.Array
+    n_terms: jax.Array
+    layout: Layout = struct.field(pytree_node=False)
+
+
+# By the kernel's path. None stands for a layer that the backward pass could not see.
+Curvature = dict[str, Statistics | None]
+
+
+def weigh(curvature: Curvature | None, factor: Any) -> Curvature | None:
+    """The curvature of the loss times `factor`.
+
+    For parts with weights `w`, `weigh(sum(weigh(part, w)), 1 / sum(w))` is the curvature of their
+    weighted mean, and the plain sum is that of their sum.
+    """
+
+    def weighed(statistics: Statistics) -> Statistics:
+        # The gradients enter squared. Two steps, because the factor's square may overflow.
+        outputs = jax.tree.map(lambda x: (x * factor * factor).astype(x.dtype), statistics.outputs)
+        return Statistics(
+            statistics.inputs, outputs, statistics.n_rows, statistics.n_terms, statistics.layout
+        )
+
+    if curvature is None:
+        return None
+    return {name: found and weighed(found) for name, found in curvature.items()}

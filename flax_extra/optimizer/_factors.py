@@ -1,0 +1,197 @@
+"""One layer's Kronecker factors: how they start, are stored, learn and act on a gradient."""
+
+import functools
+import math
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+
+from flax_extra.optimizer._curvature import Statistics
+from flax_extra.optimizer._layers import Layer, Layout, looks_like_convolution, possible_layouts
+from flax_extra.optimizer._structures import Matrix, Structure
+
+Structures = tuple[Structure, Structure]
+
+# A refresh holds about this many arrays of a factor's size at once.
+_WORKING_COPIES = 6
+# Beyond this a product of two dense factors takes minutes, however much memory there is.
+_MAX_ENTRIES = 2**30
+
+
+class Factors(NamedTuple):
+    """A layer's gradient `G` is preconditioned as `K K' G C C'`. Each factor has a momentum."""
+
+    k: Matrix
+    c: Matrix
+    k_momentum: Matrix
+    c_momentum: Matrix
+
+
+class Rates(NamedTuple):
+    """The options that govern a refresh, with `lr_cov` at its value for this step."""
+
+    damping: Any
+    alpha1: Any
+    lr_cov: Any
+    kfac_like: bool
+    normalize_lr_cov: bool
+    averaged: bool  # Whether the loss is a mean.
+
+
+def over_stack(fn: Callable[..., Any], layout: Layout) -> Callable[..., Any]:
+    """Turns a function of one layer into a function of each layer in a stack."""
+    for _ in range(layout.n_stacked):
+        fn = jax.vmap(fn)
+    return fn
+
+
+def allocate(layer: Layer, layout: Layout | None, structures: Structures, dtype: Any) -> Any:
+    """A layer's part of the optimizer's state.
+
+    That is its `Factors` where the layout is known. Where the shapes leave it open, it is one
+    flat array with room for any likely layout, which `load` reads once the layout is known.
+    """
+    layouts = possible_layouts(layer) if layout is None else [layout]
+    sizes = {each: _n_entries(layer, each, structures) for each in layouts}
+    room = max(size for size in sizes.values() if size <= _likely_size(layer, sizes))
+    _check_fits(layer, room, dtype)
+    if len(layouts) == 1:
+        return _initial(layer, layouts[0], structures, dtype)
+    return jnp.zeros(2 * room, dtype)
+
+
+def load(stored: Any, layer: Layer, layout: Layout, structures: Structures, count: Any) -> Factors:
+    """The factors in what `allocate` made, in float32 at least."""
+    stored = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), stored)
+    if isinstance(stored, Factors):
+        return stored
+    initial, unravel = ravel_pytree(_initial(layer, layout, structures, stored.dtype))
+    if initial.size > stored.size:
+        raise ValueError(
+            f"the axes of {layer.name} {layer.shape} cannot be told from its shape, and SINGD kept "
+            f"too little room for its factors: pass kernel_axes={{{layer.name!r}: {layout[:2]}}}"
+        )
+    factors: Factors = unravel(jnp.where(count == 0, initial, stored[: initial.size]))
+    return factors
+
+
+def store(factors: Factors, like: Any) -> Any:
+    """Undoes `load`."""
+    if isinstance(like, Factors):
+        return optax.tree.cast_like(factors, like)
+    flat, _ = ravel_pytree(factors)
+    return jnp.pad(flat.astype(like.dtype), (0, like.size - flat.size))
+
+
+def _initial(layer: Layer, layout: Layout, structures: Structures, dtype: Any) -> Factors:
+    stack, *dims = layout.sizes(layer)
+    pair = [structure.identity(dim, dtype) for structure, dim in zip(structures, dims, strict=True)]
+    pair = jax.tree.map(lambda x: jnp.broadcast_to(x, stack + x.shape), pair)
+    return Factors(*pair, *jax.tree.map(jnp.zeros_like, pair))
+
+
+def _n_entries(layer: Layer, layout: Layout, structures: Structures) -> int:
+    shapes = jax.eval_shape(lambda: _initial(layer, layout, structures, jnp.float32))
+    return sum(leaf.size for leaf in jax.tree.leaves((shapes.k, shapes.c)))
+
+
+def _likely_size(layer: Layer, sizes: dict[Layout, int]) -> int:
+    """The size above which a layout is more likely a misreading of the shape than a real layer."""
+    in_proportion = max(16 * math.prod(layer.shape), min(sizes.values()))
+    as_convolution = sizes.get(Layout(0, len(layer.shape) - 1), 0)
+    if looks_like_convolution(layer) and as_convolution <= _MAX_ENTRIES:
+        in_proportion = max(in_proportion, as_convolution)
+    return max(in_proportion, 2**18)
+
+
+def _check_fits(layer: Layer, n_entries: int, dtype: Any) -> None:
+    needed = _WORKING_COPIES * n_entries * max(jnp.dtype(dtype).itemsize, 4)
+    if n_entries > _MAX_ENTRIES or needed > _device_bytes():
+        raise ValueError(
+            f"the factors of {layer.name} {layer.shape} are too large to fit: refreshing them needs "
+            f"about {needed / 1e9:,.0f} GB. Use a sparser structure on its large side, such as "
+            "structures=('diagonal', 'diagonal'), in a group of its own if need be"
+        )
+
+
+def _device_bytes() -> float:
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return float(limit)
+    if hasattr(os, "sysconf"):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return math.inf
+
+
+def precondition(structures: Structures, factors: Factors, gradient: jax.Array) -> jax.Array:
+    """Returns `K K' G C C'`."""
+
+    def twice(structure: Structure, rows: jax.Array, factor: Matrix) -> jax.Array:
+        return structure.apply(structure.apply(rows, factor), factor, transpose=True)
+
+    return twice(structures[0], twice(structures[1], gradient, factors.c).T, factors.k).T
+
+
+class _Side(NamedTuple):
+    """What a refresh needs of one factor, `F`."""
+
+    structure: Structure
+    identity: Matrix
+    curvature: Matrix
+    square: Matrix  # The projection of F'F.
+
+    def mean_diagonal(self, matrix: Matrix) -> jax.Array:
+        pairs = zip(jax.tree.leaves(self.identity), jax.tree.leaves(matrix), strict=True)
+        count = sum(ones.sum() for ones in jax.tree.leaves(self.identity))
+        return jnp.divide(sum((ones * leaf).sum() for ones, leaf in pairs), count)
+
+
+def refresh(
+    structures: Structures,
+    dims: tuple[int, int],
+    rates: Rates,
+    factors: Factors,
+    statistics: Statistics,
+) -> Factors:
+    """Moves both factors one step toward the inverse root of their curvature."""
+    # A layer in a branch that was not taken has no rows.
+    inputs = optax.tree.scale(1 / jnp.maximum(statistics.n_rows, 1), statistics.inputs)
+    outputs = optax.tree.scale(statistics.n_terms if rates.averaged else 1, statistics.outputs)
+    k_side = _side(structures[0], dims[0], factors.k, inputs)
+    c_side = _side(structures[1], dims[1], factors.c, outputs)
+    k, k_momentum = _step(rates, factors.k, factors.k_momentum, k_side, c_side)
+    c, c_momentum = _step(rates, factors.c, factors.c_momentum, c_side, k_side)
+    return Factors(k, c, k_momentum, c_momentum)
+
+
+def _side(structure: Structure, dim: int, factor: Matrix, curvature: Matrix) -> _Side:
+    dtype = jax.tree.leaves(factor)[0].dtype
+    square = structure.weighted_gram(factor, jnp.ones(dim, dtype))
+    return _Side(structure, structure.identity(dim, dtype), curvature, square)
+
+
+def _step(
+    rates: Rates, factor: Matrix, momentum: Matrix, own: _Side, other: _Side
+) -> tuple[Matrix, Matrix]:
+    if rates.kfac_like:
+        alpha1, gain, damping = 0.0, jnp.ones(()), rates.damping
+    else:
+        alpha1, gain = rates.alpha1, other.mean_diagonal(other.curvature)
+        damping = rates.damping * other.mean_diagonal(other.square)
+    share = (1 - alpha1) / 2 if rates.normalize_lr_cov else 0.5
+
+    def advance(old: Any, curvature: Any, square: Any, identity: Any) -> Any:
+        new = alpha1 * old + share * (gain * curvature + damping * square - identity)
+        return new.astype(old.dtype)
+
+    momentum = jax.tree.map(advance, momentum, own.curvature, own.square, own.identity)
+    lr_cov = rates.lr_cov
+    if rates.normalize_lr_cov:
+        peaks = (jnp.abs(leaf).max() for leaf in jax.tree.leaves(momentum))
+        lr_cov = lr_cov / functools.reduce(jnp.maximum, peaks, jnp.ones(()))
+    change = own.structure.multiply(factor, momentum)
+    return optax.tree.add_scale(factor, -lr_cov, change), momentum

@@ -1,0 +1,36 @@
+"""Checks on hyperparameters, which `optax.inject_hyperparams` may have turned into tracers."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+
+def check(name: str, value: Any, wanted: str, accepts: Callable[[float], bool]) -> None:
+    """Raises unless `value` is a finite number that `accepts` takes, or cannot be known yet."""
+    if isinstance(value, jax.core.Tracer):
+        return
+    try:
+        number = math.nan if isinstance(value, str | bool) else float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not (math.isfinite(number) and accepts(number)):
+        raise ValueError(f"{name} must be a number {wanted}, but got {value!r}")
+
+
+def non_negative(name: str, value: Any) -> None:
+    check(name, value, "that is not negative", lambda number: number >= 0)
+
+
+def fraction(name: str, value: Any) -> None:
+    check(name, value, "from 0 up to, but not including, 1", lambda number: 0 <= number < 1)
+
+
+def rate(name: str, value: Any) -> None:
+    """Checks a number, or the first value of a schedule."""
+    if callable(value):
+        with jax.ensure_compile_time_eval():
+            non_negative(f"{name} at step 0", value(jax.numpy.zeros((), "int32")))
+    else:
+        non_negative(name, value)

@@ -1,0 +1,270 @@
+"""SINGD, structured inverse-free natural gradient descent, as optax transformations."""
+
+import functools
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax.typing import ArrayLike, DTypeLike
+
+from flax_extra import _checks, precision
+from flax_extra.optimizer import _factors, _ranges
+from flax_extra.optimizer._curvature import Curvature, Statistics
+from flax_extra.optimizer._layers import (
+    Layer,
+    Layout,
+    find_layers,
+    leaves_by_name,
+    possible_layouts,
+)
+from flax_extra.optimizer._structures import Structure, as_structures
+
+
+class Plan(NamedTuple):
+    """What `value_and_grad` must know, before it runs, of the statistics that SINGD wants."""
+
+    layers: tuple[Layer, ...]
+    layouts: tuple[tuple[str, Layout], ...]
+    structures: _factors.Structures
+    kfac_approx: str
+    loss_average: str | None
+    always_refreshes: bool
+
+
+@struct.dataclass
+class SINGDState:
+    """The state of `scale_by_singd`.
+
+    Attributes:
+        count: The steps taken.
+        refreshes: Whether the next step refreshes the factors.
+        factors: Each layer's factors and their momenta, by the path of its kernel.
+        plan: The layers and options. It is static: it holds no arrays.
+    """
+
+    count: jax.Array
+    refreshes: jax.Array
+    factors: dict[str, Any]
+    plan: Plan = struct.field(pytree_node=False)
+
+
+def load_factors(state: SINGDState, layer: Layer, layout: Layout) -> _factors.Factors:
+    stored = state.factors[layer.name]
+    return _factors.load(stored, layer, layout, state.plan.structures, state.count)
+
+
+def singd(
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    momentum: ArrayLike = 0.9,
+    weight_decay: ArrayLike = 0.0,
+    damping: ArrayLike = 1e-3,
+    alpha1: ArrayLike = 0.5,
+    update_every: int = 10,
+    lr_cov: optax.ScalarOrSchedule = 1e-2,
+    structures: Sequence[str | Structure] = ("dense", "dense"),
+    kfac_approx: str = "expand",
+    loss_average: str | None = "batch",
+    kfac_like: bool = False,
+    normalize_lr_cov: bool = False,
+    preconditioner_dtype: DTypeLike | None = None,
+    kernel_axes: Mapping[str, tuple[int, int]] | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """The SINGD optimizer of Lin et al. (2024), arXiv 2312.05705.
+
+    It is `scale_by_singd`, which describes the other options, followed by weight decay, momentum
+    and the learning rate. `update` needs the `curvature` that `value_and_grad` returns.
+
+    Args:
+        learning_rate: A number or a schedule.
+        momentum: The decay of the running sum of preconditioned gradients.
+        weight_decay: Times the weights, this is added to the preconditioned gradient.
+
+    >>> from flax_extra.optimizer import value_and_grad
+    >>> params = {"kernel": jnp.ones((3, 2))}
+    >>> optimizer = singd(0.1, structures=("dense", "diagonal"))
+    >>> state = optimizer.init(params)
+    >>> def loss_fn(params, x):
+    ...     return jnp.mean((x @ params["kernel"]) ** 2)
+    >>> loss, grads, curvature = value_and_grad(loss_fn, state)(params, jnp.eye(3))
+    >>> updates, state = optimizer.update(grads, state, params, curvature=curvature)
+    >>> bool(loss_fn(optax.apply_updates(params, updates), jnp.eye(3)) < loss)
+    True
+    """
+    # The options are spelled out because inject_hyperparams cannot pass on a **options.
+    _ranges.rate("learning_rate", learning_rate)
+    _ranges.fraction("momentum", momentum)
+    _ranges.non_negative("weight_decay", weight_decay)
+    decays = not isinstance(weight_decay, int | float) or weight_decay > 0
+    return optax.chain(
+        scale_by_singd(
+            damping=damping,
+            alpha1=alpha1,
+            update_every=update_every,
+            lr_cov=lr_cov,
+            structures=structures,
+            kfac_approx=kfac_approx,
+            loss_average=loss_average,
+            kfac_like=kfac_like,
+            normalize_lr_cov=normalize_lr_cov,
+            preconditioner_dtype=preconditioner_dtype,
+            kernel_axes=kernel_axes,
+        ),
+        optax.add_decayed_weights(weight_decay) if decays else optax.identity(),
+        optax.trace(momentum),
+        optax.scale_by_learning_rate(learning_rate),
+    )
+
+
+def scale_by_singd(
+    *,
+    damping: ArrayLike = 1e-3,
+    alpha1: ArrayLike = 0.5,
+    update_every: int = 10,
+    lr_cov: optax.ScalarOrSchedule = 1e-2,
+    structures: Sequence[str | Structure] = ("dense", "dense"),
+    kfac_approx: str = "expand",
+    loss_average: str | None = "batch",
+    kfac_like: bool = False,
+    normalize_lr_cov: bool = False,
+    preconditioner_dtype: DTypeLike | None = None,
+    kernel_axes: Mapping[str, tuple[int, int]] | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Preconditions each layer's gradient `G` as `K K' G C C'`, and learns `K` and `C`.
+
+    A layer is a parameter named `kernel` or `embedding`, with the `bias` beside it. Other
+    gradients pass unchanged, and a warning names them.
+
+    Args:
+        damping: Added to the curvature. It bounds how much a gradient can be amplified.
+        alpha1: The momentum of the factors.
+        update_every: The factors are refreshed on steps 0, `update_every`, and so on.
+        lr_cov: The factors' learning rate: a number, or a schedule over all steps.
+        structures: For `K` and for `C`: a `Structure`, or one of `"dense"`, `"diagonal"`,
+            `"block30diagonal"`, `"hierarchical15_15"`, `"triltoeplitz"` and `"triutoeplitz"`.
+        kfac_approx: `"expand"` counts each position or token as a sample, and `"reduce"` pools
+            them into one for each example.
+        loss_average: What the loss is a mean over: `"batch"`, `"batch+sequence"` for a loss on
+            each token, or `None` for a sum.
+        kfac_like: Learn each factor on its own and without momentum, as KFAC would.
+        normalize_lr_cov: Limit each step of a factor, which allows a larger `lr_cov`.
+        preconditioner_dtype: The type that the factors are stored in. By default it is the
+            kernel's, and float32 at least.
+        kernel_axes: By a kernel's path, how many of its leading axes are stacked layers, and how
+            many after those are inputs. It saves memory where the shapes alone do not tell.
+    """
+    _ranges.non_negative("damping", damping)
+    _ranges.fraction("alpha1", alpha1)
+    _ranges.rate("lr_cov", lr_cov)
+    _checks.one_of("kfac_approx", kfac_approx, ("expand", "reduce"))
+    _checks.one_of("loss_average", loss_average, ("batch", "batch+sequence", None))
+    injected = isinstance(update_every, jax.Array)
+    always = not injected and _checks.whole_number("update_every", update_every) == 1
+    pair = as_structures(structures)
+    if preconditioner_dtype is not None:
+        preconditioner_dtype = precision._floating_dtype(
+            "preconditioner_dtype", preconditioner_dtype
+        )
+
+    def init(params: optax.Params) -> SINGDState:
+        leaves = leaves_by_name(params)
+        layers = tuple(find_layers(leaves))
+        layouts = _declared_layouts(kernel_axes or {}, layers)
+        factors = {}
+        for layer in layers:
+            dtype = jnp.promote_types(leaves[layer.name].dtype, jnp.float32)
+            dtype = dtype if preconditioner_dtype is None else jnp.dtype(preconditioner_dtype)
+            factors[layer.name] = _factors.allocate(layer, layouts.get(layer.name), pair, dtype)
+        _warn_of_others(leaves, layers)
+        plan = Plan(layers, tuple(layouts.items()), pair, kfac_approx, loss_average, always)
+        return SINGDState(jnp.zeros((), jnp.int32), jnp.array(True), factors, plan)
+
+    def update(
+        updates: optax.Updates,
+        state: SINGDState,
+        params: Any = None,
+        *,
+        curvature: Curvature | None = None,
+        **extra_args: Any,
+    ) -> tuple[optax.Updates, SINGDState]:
+        seen = _own_statistics(state, curvature)
+        rate = lr_cov(state.count) if callable(lr_cov) else lr_cov
+        averaged = loss_average is not None
+        rates = _factors.Rates(damping, alpha1, rate, kfac_like, normalize_lr_cov, averaged)
+        factors = _refreshed(state, seen, rates)
+        count = optax.safe_increment(state.count)
+        state = SINGDState(count, count % update_every == 0, factors, state.plan)
+        return _preconditioned(updates, state, seen), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _declared_layouts(
+    kernel_axes: Mapping[str, tuple[int, int]], layers: Sequence[Layer]
+) -> dict[str, Layout]:
+    by_name, layouts = {layer.name: layer for layer in layers}, {}
+    for name, axes in kernel_axes.items():
+        _checks.one_of("kernel in kernel_axes", name, by_name)
+        allowed = [layout[:2] for layout in possible_layouts(by_name[name])]
+        _checks.one_of(f"kernel_axes[{name!r}]", axes, allowed)
+        layouts[name] = Layout(*axes)
+    return layouts
+
+
+def _warn_of_others(leaves: Mapping[str, Any], layers: Sequence[Layer]) -> None:
+    covered = {name for layer in layers for name in (layer.name, layer.bias)}
+    if others := [name for name in leaves if name not in covered]:
+        listed = ", ".join(others[:6]) + (f" and {len(others) - 6} more" if others[6:] else "")
+        warnings.warn(
+            f"SINGD cannot precondition {listed}, and trains them with plain momentum. To give "
+            "them another optimizer, use optax.partition with label_by_layer",
+            stacklevel=2,
+        )
+
+
+def _own_statistics(state: SINGDState, curvature: Curvature | None) -> dict[Layer, Statistics]:
+    layers = state.plan.layers
+    if layers and not (isinstance(curvature, Mapping) and state.factors.keys() <= curvature.keys()):
+        raise ValueError(
+            "SINGD needs the curvature of its layers: get it from "
+            "flax_extra.optimizer.value_and_grad(loss_fn, opt_state), and call "
+            "optimizer.update(grads, opt_state, params, curvature=curvature)"
+        )
+    return {layer: found for layer in layers if curvature and (found := curvature[layer.name])}
+
+
+def _refreshed(
+    state: SINGDState, seen: Mapping[Layer, Statistics], rates: _factors.Rates
+) -> dict[str, Any]:
+    def refresh_all() -> dict[str, Any]:
+        stored = dict(state.factors)
+        for layer, statistics in seen.items():
+            layout = statistics.layout
+            dims = layout.sizes(layer)[1:]
+            step = functools.partial(_factors.refresh, state.plan.structures, dims, rates)
+            new = _factors.over_stack(step, layout)(load_factors(state, layer, layout), statistics)
+            stored[layer.name] = _factors.store(new, like=stored[layer.name])
+        return stored
+
+    if state.plan.always_refreshes:
+        return refresh_all()
+    factors: dict[str, Any] = jax.lax.cond(state.refreshes, refresh_all, lambda: state.factors)
+    return factors
+
+
+def _preconditioned(updates: Any, state: SINGDState, seen: Mapping[Layer, Statistics]) -> Any:
+    grads = leaves_by_name(updates)
+    precondition = functools.partial(_factors.precondition, state.plan.structures)
+    for layer, statistics in seen.items():
+        layout = statistics.layout
+        factors = load_factors(state, layer, layout)
+        matrix = layout.to_matrix(grads[layer.name], grads[layer.bias] if layer.bias else None)
+        matrix = matrix.astype(jnp.result_type(matrix, *jax.tree.leaves(factors)))
+        matrix = _factors.over_stack(precondition, layout)(factors, matrix)
+        for name, grad in layout.from_matrix(matrix, layer).items():
+            grads[name] = grad.astype(grads[name].dtype)
+    return jax.tree.unflatten(jax.tree.structure(updates), list(grads.values()))

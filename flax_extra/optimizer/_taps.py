@@ -1,0 +1,158 @@
+"""Records each layer's inputs and output gradients during one backward pass.
+
+A tap is the identity on a layer's output, with a dummy argument. Its backward rule returns the
+recording as that argument's gradient, so JAX carries it out of scans, branches and `remat`.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from flax_extra import _jaxpr
+from flax_extra.optimizer._uses import Use
+
+
+class Recording(NamedTuple):
+    """What passed through a layer. `live` is 1 for a call that ran, and 0 for one that did not."""
+
+    inputs: jax.Array
+    output_grads: jax.Array
+    live: jax.Array
+
+
+def blank(use: Use) -> Recording:
+    """The dummy argument of a use's tap, with a leading axis for each scan around it."""
+    loops = tuple(loop.length for loop in use.loops)
+    inputs, outputs = use.eqn.invars[1 - use.operand].aval, use.eqn.outvars[0].aval
+    return Recording(
+        jnp.zeros(loops + inputs.shape, _differentiable(inputs.dtype)),
+        jnp.zeros(loops + outputs.shape, outputs.dtype),
+        jnp.zeros(loops, jnp.float32),
+    )
+
+
+def rule(use: Use) -> _jaxpr.Rule:
+    """The use's equation with a tap on its result."""
+
+    def tapped(eqn: JaxprEqn, left: Any, right: Any, dummy: Recording) -> list[jax.Array]:
+        inputs = jnp.asarray(left if use.operand else right).astype(dummy.inputs.dtype)
+        return [_tap(_jaxpr.bind(eqn, left, right)[0], lax.stop_gradient(inputs), dummy)]
+
+    return tapped
+
+
+def _differentiable(dtype: Any) -> Any:
+    """Only floats have gradients, so indices travel as floats."""
+    return dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.float32
+
+
+@jax.custom_vjp
+def _tap(outputs: jax.Array, inputs: jax.Array, dummy: Recording) -> jax.Array:
+    return outputs
+
+
+_tap.defvjp(
+    lambda outputs, inputs, dummy: (outputs, (inputs, dummy.live)),
+    lambda saved, grads: (grads, None, Recording(saved[0], grads, jnp.ones_like(saved[1]))),
+)
+
+
+def arranged(use: Use, recording: Recording) -> Recording:
+    """A recording with the axes `[*stacked layers, calls, examples, positions, features]`.
+
+    A look-up's one feature is its index, and `live` has one feature too.
+    """
+    arrange = functools.partial(_arranged_call, use)
+    for _ in use.loops:
+        arrange = jax.vmap(arrange)
+    depths = range(len(use.loops))
+    calls = [depth for depth in depths if not use.loops[depth].over_layers]
+
+    def merge_calls(array: jax.Array) -> jax.Array:
+        array = jnp.moveaxis(array, calls, range(-3 - len(calls), -3))
+        return array.reshape(*array.shape[: use.layout.n_stacked], -1, *array.shape[-3:])
+
+    return Recording(*map(merge_calls, arrange(recording)))
+
+
+def _arranged_call(use: Use, recording: Recording) -> Recording:
+    match use.eqn.primitive.name:
+        case "dot_general":
+            inputs, grads = _of_product(use, recording)
+        case "conv_general_dilated":
+            inputs, grads = _of_convolution(use, recording)
+        case _:
+            features = use.eqn.params["dimension_numbers"].offset_dims[0]
+            inputs = _grouped(recording.inputs, 0, 1)
+            grads = _grouped(
+                _own_columns(use, jnp.moveaxis(recording.output_grads, features, -1)), 0, 1
+            )
+    return Recording(inputs, grads, jnp.broadcast_to(recording.live, (*inputs.shape[:-1], 1)))
+
+
+def _own_columns(use: Use, grads: jax.Array) -> jax.Array:
+    return grads if use.columns is None else grads[..., slice(*use.columns)]
+
+
+def _grouped(array: jax.Array, n_stacked: int, n_features: int) -> jax.Array:
+    """Reshapes to `[*stacked layers, examples, positions, features]`."""
+    stack, rows = array.shape[:n_stacked], array.shape[n_stacked:-n_features] or (1,)
+    return array.reshape(*stack, rows[0], math.prod(rows[1:]), math.prod(array.shape[-n_features:]))
+
+
+def _of_product(use: Use, recording: Recording) -> tuple[jax.Array, jax.Array]:
+    # Name each axis: a kernel's by its number, and an axis of rows by a number after those.
+    contracted, paired = use.eqn.params["dimension_numbers"]
+    kernel, data = use.operand, 1 - use.operand
+    shared = zip(contracted[data] + paired[data], contracted[kernel] + paired[kernel], strict=True)
+    named = {data_axis: use.axes[kernel_axis] for data_axis, kernel_axis in shared}
+    rank = len(use.layer.shape)
+    data_axes = [named.get(axis, rank + axis) for axis in range(recording.inputs.ndim)]
+    rows = [axis for axis in data_axes if axis >= rank]
+    free = [axis for axis in use.axes if axis not in data_axes]
+    result_axes = [use.axes[axis] for axis in paired[kernel]]
+    result_axes += rows + free if kernel else free + rows
+
+    stack, inputs, outputs = use.layout.split(tuple(range(rank)))
+    stack = stack[min(use.axes) :]  # The rest were taken by scans.
+    grads = _ordered(recording.output_grads, result_axes, [*stack, *rows, *outputs])
+    features = _ordered(recording.inputs, data_axes, [*stack, *rows, *inputs])
+    # Stacked layers may all read the same inputs.
+    features = jnp.broadcast_to(features, grads.shape[: len(stack)] + features.shape[len(stack) :])
+    return (
+        _grouped(features, len(stack), len(inputs)),
+        _grouped(_own_columns(use, grads), len(stack), len(outputs)),
+    )
+
+
+def _ordered(array: jax.Array, names: list[int], order: Sequence[int]) -> jax.Array:
+    """Transposes named axes into `order`, with an axis of size 1 for a name that is absent."""
+    array = array.transpose([names.index(name) for name in order if name in names])
+    return jnp.expand_dims(array, [i for i, name in enumerate(order) if name not in names])
+
+
+def _of_convolution(use: Use, recording: Recording) -> tuple[jax.Array, jax.Array]:
+    params = use.eqn.params
+    image_spec, _, result_spec = params["dimension_numbers"]
+    image = recording.inputs.transpose(image_spec[0], *image_spec[2:], image_spec[1])
+    grads = recording.output_grads.transpose(result_spec[0], *result_spec[2:], result_spec[1])
+    if (groups := params["feature_group_count"]) > 1:
+        image = image.reshape(*image.shape[:-1], groups, -1).mean(-2)
+    edges = zip(params["padding"], params["lhs_dilation"], strict=True)
+    padding = [(low, high, dilation - 1) for (low, high), dilation in edges]
+    patches = lax.pad(image, jnp.zeros((), image.dtype), [(0, 0, 0), *padding, (0, 0, 0)])
+    # Slicing one axis at a time takes the sum of the window's sides in slices, not their product.
+    window = use.layer.shape[use.layout.n_stacked : -2]
+    steps = zip(window, params["window_strides"], params["rhs_dilation"], strict=True)
+    for axis, (size, stride, dilation) in enumerate(steps, start=1):
+        span = (grads.shape[axis] - 1) * stride + 1
+        starts = range(0, size * dilation, dilation)
+        shifted = [lax.slice_in_dim(patches, at, at + span, stride, axis) for at in starts]
+        patches = jnp.stack(shifted, axis=-1)
+    return _grouped(patches, 0, 1 + len(window)), _grouped(_own_columns(use, grads), 0, 1)
