@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -42,7 +43,7 @@ def to_json(value: Any, at: Location, arrays: Arrays | None = None) -> Any:
         arrays: Receives the numeric arrays. Without it they are spelled out in the JSON.
     """
     match value:
-        case jax.Array() if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        case jax.Array() if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
             data = to_json(jax.random.key_data(value), at, arrays)
             return {_TYPE: "key", "impl": str(jax.random.key_impl(value)), "data": data}
         case jax.Array():
@@ -124,7 +125,7 @@ def _escape(match: re.Match[str]) -> str:
 
 
 def _encode_array(array: NDArray[Any], at: Location, arrays: Arrays | None) -> Any:
-    numeric = array.dtype == bool or jax.dtypes.issubdtype(array.dtype, np.number)
+    numeric = array.dtype == bool or jnp.issubdtype(array.dtype, np.number)
     if not numeric and array.dtype.kind not in "SUMm":
         raise _unstorable(at, f"an array of dtype {array.dtype}")
     dtype = array.dtype.name if numeric else array.dtype.str
@@ -138,7 +139,7 @@ def _encode_array(array: NDArray[Any], at: Location, arrays: Arrays | None) -> A
 
 
 def _decode_array(parts: dict[str, Any], arrays: Arrays) -> NDArray[Any]:
-    dtype = np.dtype(parts["dtype"])
+    dtype: np.dtype[Any] = np.dtype(parts["dtype"])
     if "at" in parts:
         return arrays[tuple(parts["at"])].view(dtype)
     return np.ndarray(parts["shape"], dtype, bytearray(base64.b64decode(parts["base64"])))

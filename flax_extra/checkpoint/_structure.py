@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax.core.meta import AxisMetadata
 
@@ -71,7 +72,7 @@ def conform(stored: Checkpoint, template: Checkpoint) -> Checkpoint:
     if differences := list(_differences(found, wanted)):
         raise ValueError(_mismatch_message(stored.step, differences))
     structure = jax.tree.structure([getattr(template, field) for field in TREE_FIELDS])
-    trees = structure.unflatten(_like(found[path], leaf) for path, leaf in wanted.items())
+    trees = jax.tree.unflatten(structure, [_like(found[at], leaf) for at, leaf in wanted.items()])
     return stored.replace(**dict(zip(TREE_FIELDS, trees, strict=True)))
 
 
@@ -119,7 +120,7 @@ def _differences(found: dict[KeyPath, Any], wanted: dict[KeyPath, Any]) -> Itera
 def _fits(stored: Any, wanted: Any) -> bool:
     if type(stored) in _PYTHON_NUMBERS or type(wanted) in _PYTHON_NUMBERS:
         # A Python number has no width, and becomes an array in the first step.
-        return np.shape(stored) == np.shape(wanted) and _kind(stored) == _kind(wanted)
+        return np.shape(stored) == np.shape(wanted) and _kind(stored) is _kind(wanted)
     if not (hasattr(stored, "dtype") and hasattr(wanted, "dtype")):
         return type(stored) is type(wanted)
     on_device = jax.dtypes.canonicalize_dtype(wanted.dtype, allow_extended_dtype=True)
@@ -129,7 +130,7 @@ def _fits(stored: Any, wanted: Any) -> bool:
 def _kind(leaf: Any) -> Any:
     dtype = getattr(leaf, "dtype", type(leaf))
     kinds = (np.bool_, np.integer, np.floating, np.complexfloating)
-    return next((kind for kind in kinds if jax.dtypes.issubdtype(dtype, kind)), None)
+    return next((kind for kind in kinds if jnp.issubdtype(dtype, kind)), None)
 
 
 def _like(stored: Any, wanted: Any) -> Any:

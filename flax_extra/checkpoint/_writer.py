@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 
 from flax_extra._checks import whole_number
@@ -195,7 +195,7 @@ class CheckpointFileWriter(Writer):
 def _require_finite(step: int, snapshot: Snapshot) -> None:
     for path, leaf in leaves(snapshot.params(), ("model_params",)):
         dtype = getattr(leaf, "dtype", type(leaf))
-        if jax.dtypes.issubdtype(dtype, np.inexact) and not np.isfinite(leaf).all():
+        if jnp.issubdtype(dtype, np.inexact) and not np.isfinite(leaf).all():
             raise ValueError(
                 f"step {step} was not saved: {path_name(path)} is not finite (NaN or infinity). "
                 "Resume from an earlier checkpoint, with a lower learning rate or clipping"

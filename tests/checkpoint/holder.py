@@ -1,0 +1,35 @@
+"""A second process for test_lock.py. It obeys lines such as `write FOLDER STEP`."""
+
+import os
+import sys
+
+from flax_extra.checkpoint import CheckpointFileWriter
+from tests.checkpoint.samples import sample
+
+NOBODY = 65534
+
+
+def write(writers, folder, step):
+    writers.append(CheckpointFileWriter(folder))
+    writers[-1](sample(int(step)))
+
+
+def write_unprivileged(writers, folder, step):
+    """Root writes to a read-only folder all the same."""
+    me = os.geteuid()
+    os.seteuid(me or NOBODY)
+    try:
+        write(writers, folder, step)
+    finally:
+        os.seteuid(me)
+
+
+if __name__ == "__main__":
+    writers = []
+    for line in sys.stdin:
+        command, *arguments = line.rstrip("\n").split("\t")
+        try:
+            {"write": write, "write_unprivileged": write_unprivileged}[command](writers, *arguments)
+            print("ok", flush=True)
+        except (OSError, RuntimeError) as error:
+            print(f"{type(error).__name__}: {error}", flush=True)

@@ -1,0 +1,72 @@
+"""Checkpoints made by hand, and ways to compare and to damage them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from flax_extra.checkpoint import Checkpoint
+
+REPOSITORY = Path(__file__).parents[2]
+
+
+def sample(step, score=1.0, run="a", **fields):
+    """Returns a checkpoint whose weights tell its step."""
+    params = {"dense": {"kernel": np.full((2, 3), step, np.float32)}}
+    fields = {"model_params": params, "n_completed_steps": 1, "run_id": run, **fields}
+    return Checkpoint(step, **fields).with_metrics("eval", {"score": score})
+
+
+def write_all(writer, steps, **fields):
+    with writer:
+        for step in steps:
+            writer(sample(step, **fields))
+
+
+def assert_identical(actual, expected):
+    """Compares containers, types, dtypes, shapes and bits. A JAX array may have become NumPy's."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    assert bits(actual) == bits(expected)
+
+
+def bits(tree):
+    return [_bits(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+def _bits(leaf):
+    if not hasattr(leaf, "dtype"):
+        return type(leaf), repr(leaf)
+    is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    data = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+    return isinstance(leaf, np.generic), str(leaf.dtype), leaf.shape, data.tobytes()
+
+
+def files(folder):
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def contents(folder):
+    """Returns the bytes of all that is stored, without the lock."""
+    return {file: file.read_bytes() for file in files(folder) if file.name != ".lock"}
+
+
+def flip_bit(file):
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data)
+
+
+def damage_arrays(step_folder):
+    flip_bit(max(files(step_folder / "arrays"), key=lambda file: file.stat().st_size))
+
+
+def start(module, *args, n_devices=1, **options):
+    """Starts `python -m tests.checkpoint.MODULE ARGS`."""
+    environment = {**os.environ, "XLA_FLAGS": f"--xla_force_host_platform_device_count={n_devices}"}
+    command = [sys.executable, "-m", f"tests.checkpoint.{module}", *map(str, args)]
+    return subprocess.Popen(
+        command, cwd=REPOSITORY, env=environment, stdout=subprocess.PIPE, text=True, **options
+    )

@@ -1,0 +1,88 @@
+"""The stored format is a promise. `format_1/` was written once, and must never be regenerated."""
+
+import json
+import math
+import shutil
+import zlib
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+
+from flax_extra.checkpoint import (
+    Checkpoint,
+    CheckpointFileReader,
+    CheckpointFileWriter,
+    LowestCheckpointFileReader,
+    LowestCheckpointFileWriter,
+)
+from flax_extra.checkpoint._structure import conform
+from tests.checkpoint.samples import assert_identical, contents, files, sample, write_all
+
+FIXTURE = Path(__file__).with_name("format_1")
+
+
+def fixture_checkpoint():
+    params = {"kernel": np.float32([[1, 2], [3, 4]]), "a.b": np.array([0.5], jnp.bfloat16)}
+    others = [jax.random.key(7), np.zeros((0, 2)), np.int64(2**40), np.array([2], jnp.int4), 1j]
+    return Checkpoint(
+        6,
+        params,
+        {"others": {1: others}},
+        (optax.TraceState(trace={"kernel": np.float32([[5, 6], [7, 8]])}), optax.EmptyState()),
+        loss=0.25,
+        n_completed_steps=5,
+        elapsed_time=1.5,
+        metrics={"eval": {"top/1": 0.5, "perplexity": math.inf}},
+        run_id="fixture",
+        data_state={"state": (b"\x00\xff", 2**100, np.uint32([1, 2]))},
+        stage_state={"patience": 2},
+    )
+
+
+def test_format_1_opens():
+    expected = fixture_checkpoint()
+    for reader in (
+        CheckpointFileReader(FIXTURE),
+        LowestCheckpointFileReader(FIXTURE, metric="top/1"),
+    ):
+        assert_identical(vars(conform(reader.read(), expected)), vars(expected))
+
+
+def test_a_run_of_format_1_goes_on(tmp_path):
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    assert LowestCheckpointFileWriter(tmp_path, "top/1").best_metric == 0.5
+    write_all(CheckpointFileWriter(tmp_path), [7], run="fixture")
+    assert CheckpointFileReader(tmp_path).steps() == [6, 7]
+
+
+def test_a_newer_format_is_refused_not_skipped(tmp_path):
+    write_all(CheckpointFileWriter(tmp_path), [1, 2])
+    document = tmp_path / "2" / "checkpoint.json"
+    document.write_text(json.dumps({**json.loads(document.read_text()), "format": 2}))
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match=r"format version 2, which is newer .* upgrade"):
+        CheckpointFileReader(tmp_path).read()
+    with pytest.raises(ValueError, match="format version 2"):
+        CheckpointFileWriter(tmp_path, keep=1)(sample(3))
+    assert contents(tmp_path) == before
+
+
+def test_a_step_opens_without_this_package(tmp_path):
+    CheckpointFileWriter(tmp_path)(fixture_checkpoint())
+    step = tmp_path / "6"
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        tree = checkpointer.restore(step / "arrays")
+    assert tree["model_params"]["kernel"].tolist() == [[1, 2], [3, 4]]
+    assert tree["optimizer_state"]["0"]["trace"]["kernel"].tolist() == [[5, 6], [7, 8]]
+    document = json.loads((step / "checkpoint.json").read_text(), parse_constant=pytest.fail)
+    assert (document["format"], document["step"], document["loss"]) == (1, 6, 0.25)
+    assert json.loads((step / "checksums.json").read_text()) == {
+        str(file.relative_to(step)): f"{zlib.crc32(file.read_bytes()):08x}"
+        for file in files(step)
+        if file.name != "checksums.json"
+    }
