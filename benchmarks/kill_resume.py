@@ -10,6 +10,7 @@ returned from, or ends with other weights, optimizer state or best checkpoint.
 
 import argparse
 import hashlib
+import itertools
 import random
 import signal
 import subprocess
@@ -18,8 +19,16 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 ENDLESS = 10**6
+
+
+class Moment(NamedTuple):
+    """When to kill. Counting saves makes the run advance however slow the machine is."""
+
+    n_saves: int
+    seconds: float
 
 
 def train(folder: Path, n_steps: int, variant: int) -> None:
@@ -27,6 +36,7 @@ def train(folder: Path, n_steps: int, variant: int) -> None:
     # Imported here, so that the driver starts at once and holds no accelerator.
     import jax
     import optax
+    import orbax.checkpoint  # noqa: F401 (or the early kills would all land in this import)
     from flax import linen as nn
 
     from flax_extra import checkpoint as ck
@@ -74,19 +84,20 @@ def train(folder: Path, n_steps: int, variant: int) -> None:
     print("result", f"{digest(reader.read())}, best at step {best.step}: {digest(best)}")
 
 
-def run(folder: Path, n_steps: int, variant: int = 0, kill_after: float | None = None) -> dict:
+def run(folder: Path, n_steps: int, variant: int = 0, kill: Moment | None = None) -> dict:
     """Trains in a new process, and returns the last of each kind of line that it printed."""
     command = [sys.executable, __file__, "--train", str(folder), str(n_steps), str(variant)]
     with (
         tempfile.TemporaryFile("w+") as errors,
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True) as process,
     ):
-        lines = [process.stdout.readline(), process.stdout.readline()]  # Up to the first save.
-        if kill_after is not None:
-            time.sleep(kill_after)
+        lines = []
+        if kill:
+            lines += itertools.islice(process.stdout, 2 + 2 * kill.n_saves)  # Two lines a save.
+            time.sleep(kill.seconds)
             process.kill()
         lines += process.stdout.readlines()
-        if process.wait() != (0 if kill_after is None else -signal.SIGKILL):
+        if process.wait() != (-signal.SIGKILL if kill else 0):
             errors.seek(0)
             sys.exit(f"the run ended with status {process.returncode}:\n{errors.read()}")
     return dict(line.strip().split(" ", 1) for line in lines if " " in line)
@@ -103,7 +114,8 @@ def survive(root: Path, n_kills: int, window: float, seed: int) -> None:
     moments = random.Random(seed)
     folder, saved, reached, n_half_written = root / "killed", 0, 1, 0
     for kill in range(n_kills):
-        printed = run(folder, ENDLESS, kill, kill_after=moments.uniform(0, window))
+        moment = Moment(moments.randrange(5), moments.uniform(0, window))
+        printed = run(folder, ENDLESS, kill, moment)
         step = resumed_step(printed, saved)
         saved, reached = int(printed.get("saved", step)), max(reached, int(printed["saving"]))
         n_half_written += any(folder.glob(".partial-*"))
@@ -121,7 +133,7 @@ def survive(root: Path, n_kills: int, window: float, seed: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=50)
-    parser.add_argument("--window", type=float, default=1.5, help="the longest wait for a kill, s")
+    parser.add_argument("--window", type=float, default=0.3, help="seconds into a save, at most")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--train", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()

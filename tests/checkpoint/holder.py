@@ -24,7 +24,7 @@ def write_unprivileged(writers, folder, step):
         os.seteuid(me)
 
 
-if __name__ == "__main__":
+def main():
     writers = []
     for line in sys.stdin:
         command, *arguments = line.rstrip("\n").split("\t")

@@ -1,16 +1,12 @@
 """Checkpoints made by hand, and ways to compare and to damage them."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
+import contextlib
+import resource
 
 import jax
 import numpy as np
 
 from flax_extra.checkpoint import Checkpoint
-
-REPOSITORY = Path(__file__).parents[2]
 
 
 def sample(step, score=1.0, run="a", **fields):
@@ -63,10 +59,16 @@ def damage_arrays(step_folder):
     flip_bit(max(files(step_folder / "arrays"), key=lambda file: file.stat().st_size))
 
 
-def start(module, *args, n_devices=1, **options):
-    """Starts `python -m tests.checkpoint.MODULE ARGS`."""
-    environment = {**os.environ, "XLA_FLAGS": f"--xla_force_host_platform_device_count={n_devices}"}
-    command = [sys.executable, "-m", f"tests.checkpoint.{module}", *map(str, args)]
-    return subprocess.Popen(
-        command, cwd=REPOSITORY, env=environment, stdout=subprocess.PIPE, text=True, **options
-    )
+@contextlib.contextmanager
+def files_limited_to(n_bytes):
+    """Makes the kernel refuse writes, as it does on a full disk. Python ignores the signal."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (n_bytes, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def too_large(step):
+    return sample(step, model_params=np.ones(2**20, np.float32))

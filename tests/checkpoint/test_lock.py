@@ -10,12 +10,14 @@ from pathlib import Path
 import pytest
 
 from flax_extra.checkpoint import CheckpointFileReader, CheckpointFileWriter
-from tests.checkpoint.samples import contents, sample, start, write_all
+from tests.checkpoint.samples import contents, sample, write_all
+from tests.toys import start_python
 
 
 def test_with_a_second_process(tmp_path):
     """The scenarios share the process, because starting one takes seconds."""
-    with start("holder", stdin=subprocess.PIPE) as other:
+    code = "from tests.checkpoint.holder import main; main()"
+    with start_python(code, stdin=subprocess.PIPE, stderr=None) as other:
 
         def ask(*words):
             print(*words, sep="\t", file=other.stdin, flush=True)

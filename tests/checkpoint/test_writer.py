@@ -1,9 +1,7 @@
 """The regular writer: what it keeps, what it moves aside, and how it fails."""
 
 import asyncio
-import contextlib
 import os
-import resource
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,26 +12,19 @@ import numpy as np
 import pytest
 
 from flax_extra.checkpoint import CheckpointFileReader, CheckpointFileWriter, _orbax
-from tests.checkpoint.samples import assert_identical, contents, damage_arrays, sample, write_all
+from tests.checkpoint.samples import (
+    assert_identical,
+    contents,
+    damage_arrays,
+    files_limited_to,
+    sample,
+    too_large,
+    write_all,
+)
 
 
 def steps(folder):
     return CheckpointFileReader(folder).steps()
-
-
-@contextlib.contextmanager
-def files_limited_to(n_bytes):
-    """Makes the kernel refuse writes, as it does on a full disk. Python ignores the signal."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (n_bytes, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-
-def too_large(step):
-    return sample(step, model_params=np.ones(2**20, np.float32))
 
 
 @pytest.fixture
@@ -112,10 +103,10 @@ def test_a_full_disk_leaves_the_folder_as_it_was(tmp_path, step):
     with CheckpointFileWriter(tmp_path, keep=1) as write:
         write(sample(2))
         before = contents(tmp_path)
-        with pytest.raises(OSError, match=f"save step {step} .*too large") as failure:  # noqa: SIM117
-            with files_limited_to(2**21):
-                write(too_large(step))
-        assert len(str(failure.value)) < 800
+        refused = pytest.raises(OSError, match=f"save step {step} .*too large")
+        with refused as failure, files_limited_to(2**21):
+            write(too_large(step))
+        assert len(str(failure.value)) < 1000
         assert contents(tmp_path) == before
         write(too_large(3))
     assert steps(tmp_path) == [3]

@@ -1,0 +1,45 @@
+"""Two real processes on loopback, with two emulated devices each."""
+
+import socket
+
+import jax
+
+from flax_extra.checkpoint import (
+    CheckpointFileReader,
+    CheckpointFileWriter,
+    LowestCheckpointFileReader,
+)
+from tests.checkpoint.pair import WEIGHTS
+from tests.checkpoint.samples import assert_identical, sample, write_all
+from tests.toys import start_python
+
+
+def run_pair(root):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    code = "from tests.checkpoint.pair import main; main()"
+    pair = [start_python(code, address, process, root, n_devices=2) for process in (0, 1)]
+    try:
+        outputs = [process.communicate(timeout=240) for process in pair]
+    finally:
+        for process in pair:
+            process.kill()
+    assert [process.returncode for process in pair] == [0, 0], "".join(e for _, e in outputs)
+    return [stdout for stdout, _ in outputs]
+
+
+def test_two_processes_save_and_fail_together(tmp_path):
+    write_all(CheckpointFileWriter(tmp_path / "run"), [1])
+    with CheckpointFileWriter(tmp_path / "locked") as holder:
+        holder(sample(1))
+        first, second = run_pair(tmp_path)
+
+    assert "Step      4: eval score" in first
+    assert "Step" not in second
+    assert len(list((tmp_path / "events").iterdir())) == 1
+    assert CheckpointFileReader(tmp_path / "run").steps() == [2, 3, 4]
+    assert_identical(
+        LowestCheckpointFileReader(tmp_path / "run", metric="score").variables(),
+        {"params": {"sharded": WEIGHTS, "replicated": WEIGHTS + 3}, "key": jax.random.key(3)},
+    )
