@@ -1,11 +1,12 @@
 """Learning curves in bounded memory."""
 
 import bisect
+import warnings
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from flax_extra._checks import whole_number
-from flax_extra.report._events import DIAGNOSTICS, Event, fold_of, metrics_of
+from flax_extra.report._events import DIAGNOSTICS, Event, fold_of, is_last, metrics_of
 from flax_extra.state import Progress
 
 
@@ -116,6 +117,8 @@ class Curves:
                     self._append(metric, line, event.step, float(value))
         if not is_step:
             self._has_every_step.clear()
+        if self._offered and not self._charts and is_last(event):
+            warnings.warn(f"nothing was drawn: {self.why_empty()}", stacklevel=3)
 
     def add_earlier(self, metric: str, lines: Iterable[Line]) -> None:
         """Puts what an earlier process drew ahead of the points held."""

@@ -94,5 +94,6 @@ def _as_text(cell: str) -> str:
 
 
 def _create(path: str | os.PathLike[str]) -> TextIO:
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    return open(path, "w", encoding="utf-8", newline="")
+    path = Path(path).expanduser()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.open("w", encoding="utf-8", newline="")

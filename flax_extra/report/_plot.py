@@ -60,7 +60,7 @@ class LivePlot:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the curves so far, in the format that the suffix names: `.png`, `.svg`, ..."""
-        path = Path(path)
+        path = Path(path).expanduser()
         figure = self.figure()
         if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
             raise ValueError(f"path {str(path)!r} names no image format: end it in .png or .svg")
@@ -71,7 +71,7 @@ class LivePlot:
     def close(self) -> None:
         """Brings the notebook's picture up to date. Later points go to a new picture."""
         self._show()
-        self._display = None
+        self._display, self._next_drawing = None, -math.inf
 
     def __enter__(self) -> Self:
         return self

@@ -1,0 +1,77 @@
+"""A model with the recipe that trains it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import optax
+
+from flax_extra._checks import one_of, whole_number
+from flax_extra._forward import check_metrics, modes
+from flax_extra.precision import Policy, _as_policy
+from flax_extra.state import Progress
+
+_ADAM = optax.adam(1e-3)
+
+
+@dataclass(frozen=True, eq=False)
+class Learner:
+    """An untrained model, and how to train it on a fold. It holds no weights.
+
+    Attributes:
+        model: A Linen module, or what `flax_extra.nnx.adapt` returns. It gives a logit for each
+            class (one is enough for two classes), or a number for each target. An argument or a
+            field named `train`, `training`, `is_training`, `deterministic` or
+            `use_running_average` is switched between training and prediction.
+        optimizer: An optax transformation. By default Adam, at a rate of 0.001.
+        n_epochs: The passes over each training fold.
+        batch_size: The rows in a batch.
+        task: `"classification"` or `"regression"`. By default float targets mean regression.
+        loss: A function of `(outputs, targets)` that returns the batch's mean. Classes come as
+            indices into the sorted labels, and regression outputs in the targets' shape. By
+            default cross-entropy, or the squared error.
+        metrics: More such functions by name, for `on_step` and for the scores.
+        preprocess: Whether to standardise and encode a DataFrame or a 2-D float array and, under
+            the default loss, to standardise regression targets. Integer arrays and images pass
+            as they are.
+        precision: A `Policy` or a dtype name, for mixed precision.
+        on_step: Called with the `Progress` of each step, which names the fold and the repeat.
+        seed: Fixes the splits and each fold's weights, batch order and dropout.
+    """
+
+    model: Any
+    optimizer: optax.GradientTransformation = _ADAM
+    _: KW_ONLY
+    n_epochs: int = 10
+    batch_size: int = 64
+    task: str | None = None
+    loss: Callable[..., Any] | None = None
+    metrics: Mapping[str, Callable[..., Any]] | None = None
+    preprocess: bool = True
+    precision: Policy | str | None = None
+    on_step: Callable[[Progress], object] | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        modes(self.model)
+        _as_policy(self.precision)
+        _check_optimizer(self.optimizer)
+        whole_number("n_epochs", self.n_epochs)
+        whole_number("batch_size", self.batch_size)
+        whole_number("seed", self.seed, minimum=0)
+        one_of("task", self.task, (None, "classification", "regression"))
+        for name, function in {"loss": self.loss, "on_step": self.on_step}.items():
+            if function is not None and not callable(function):
+                raise ValueError(f"{name} must be a function or None, but got {function!r}")
+        if self.metrics is not None:
+            check_metrics(self.metrics)
+            if "loss" in self.metrics:
+                raise ValueError("metrics has the name 'loss', which is taken: choose another")
+
+
+def _check_optimizer(optimizer: object) -> None:
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise ValueError(
+            "optimizer must be an optax transformation, such as optax.adam(1e-3), "
+            f"but got {optimizer!r}"
+        )

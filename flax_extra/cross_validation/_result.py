@@ -1,0 +1,95 @@
+"""What a cross-validation found."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from flax_extra.cross_validation._features import Array
+from flax_extra.report._output import printable
+
+
+@dataclass(frozen=True, eq=False)
+class FoldResult:
+    """One fold's test.
+
+    Attributes:
+        repeat: The repeat, from 0.
+        fold: The fold, from 0.
+        scores: The scores on the test rows, by name.
+        rows: The positions of the test rows.
+        predictions: A label or a number for each of them.
+        probabilities: `[rows, classes]`, or `None` in regression.
+    """
+
+    repeat: int
+    fold: int
+    scores: Mapping[str, float]
+    rows: Array = field(repr=False)
+    predictions: Array = field(repr=False)
+    probabilities: Array | None = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CrossValidationResult:
+    """The scores and the out-of-fold predictions. It prints as a table.
+
+    Attributes:
+        folds: Every fold's result, repeat by repeat.
+        classes: The sorted labels, or `None` in regression.
+        n_rows: The number of rows in the data.
+    """
+
+    folds: Sequence[FoldResult]
+    classes: Array | None
+    n_rows: int
+
+    @functools.cached_property
+    def scores(self) -> dict[str, Array]:
+        """An array `[repeats, folds]` for each score."""
+        return {
+            name: np.reshape([fold.scores[name] for fold in self.folds], (self._n_repeats, -1))
+            for name in self.folds[0].scores
+        }
+
+    @functools.cached_property
+    def predictions(self) -> Array:
+        """`[repeats, rows]`: for each row, what the model that did not train on it predicts.
+
+        If the splits leave some rows untested, this is a masked array. A row that several folds
+        test has the prediction of the last.
+        """
+        return self._by_row("predictions")
+
+    @functools.cached_property
+    def probabilities(self) -> Array | None:
+        """`[repeats, rows, classes]`, laid out as `predictions` is, or `None` in regression."""
+        return None if self.classes is None else self._by_row("probabilities")
+
+    def __repr__(self) -> str:
+        scores = self.scores.values()
+        rows = [
+            ["repeat", "fold", *map(printable, self.scores)],
+            *([str(f.repeat), str(f.fold), *map(_number, f.scores.values())] for f in self.folds),
+        ]
+        with np.errstate(invalid="ignore"):  # An infinite score has no deviation.
+            rows.append(["mean", "", *(_number(values.mean()) for values in scores)])
+            rows.append(["std", "", *(_number(values.std()) for values in scores)])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+
+    @property
+    def _n_repeats(self) -> int:
+        return self.folds[-1].repeat + 1
+
+    def _by_row(self, name: str) -> Array:
+        first = getattr(self.folds[0], name)
+        table = np.ma.masked_all((self._n_repeats, self.n_rows, *first.shape[1:]), first.dtype)
+        for fold in self.folds:
+            table[fold.repeat, fold.rows] = getattr(fold, name)
+        return table if table.mask.any() else np.asarray(table)
+
+
+def _number(value: float) -> str:
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.3e}"

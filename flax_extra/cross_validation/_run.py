@@ -1,0 +1,89 @@
+"""Runs a learner over every fold."""
+
+import os
+from typing import Any
+
+from flax_extra._checks import whole_number
+from flax_extra.cross_validation._features import Array, as_table, take
+from flax_extra.cross_validation._fit import Fitter
+from flax_extra.cross_validation._learner import Learner
+from flax_extra.cross_validation._problems import pose
+from flax_extra.cross_validation._result import CrossValidationResult, FoldResult
+from flax_extra.cross_validation._setup import describe_setup
+from flax_extra.cross_validation._splits import Split, make_splits
+from flax_extra.cross_validation._store import FoldStore
+
+
+def cross_validate(
+    learner: Learner,
+    x: Any,
+    y: Any,
+    splits: Any = 5,
+    *,
+    n_repeats: int = 1,
+    output_dir: str | os.PathLike[str] | None = None,
+    groups: Any = None,
+) -> CrossValidationResult:
+    """Trains a fresh model on each fold, and tests it on the rows that it has not seen.
+
+    Args:
+        learner: The model and how to train it.
+        x: An array or a DataFrame, with one row for each example.
+        y: A label, a number or a row of numbers for each example, matched by position.
+        splits: A number of folds (shuffled by the learner's seed, and stratified for classes),
+            a scikit-learn splitter, or `(train, test)` pairs of row positions.
+        n_repeats: How often to do it all, with new seeds. A number of folds is dealt anew.
+        output_dir: A folder for finished folds. Another call with the same set-up trains only
+            the rest, and a call with a changed set-up is refused.
+        groups: A group for each row, for splitters such as `GroupKFold`.
+
+    Returns:
+        The scores, as `.scores[name][repeat, fold]`, and the out-of-fold predictions.
+
+    Raises:
+        FloatingPointError: If training diverges on a fold.
+
+    Example:
+        >>> import flax.linen as nn, numpy as np, optax
+        >>> x = np.linspace(-1, 1, 40)[:, None]
+        >>> y = np.where(x[:, 0] > 0, "right", "left")
+        >>> result = cross_validate(Learner(nn.Dense(2), optax.sgd(1.0)), x, y, splits=2)
+        >>> result.scores["accuracy"].shape, result.predictions[0, [0, -1]].tolist()
+        ((1, 2), ['left', 'right'])
+    """
+    if not isinstance(learner, Learner):
+        raise ValueError(
+            f"learner must be a Learner, but got {type(learner).__name__}: pass Learner(model)"
+        )
+    n_repeats = whole_number("n_repeats", n_repeats)
+    x = as_table(x, preprocess=learner.preprocess)
+    problem, y = pose(learner, y)
+    if len(x) != len(y):
+        raise ValueError(f"x has {len(x)} rows but y has {len(y)}: give one target for each row")
+    stratify = problem.classes is not None
+    plan = make_splits(
+        splits, x, y, groups, stratify=stratify, n_repeats=n_repeats, seed=learner.seed
+    )
+    store = None
+    if output_dir is not None:
+        store = FoldStore(output_dir, describe_setup(learner, problem, x, y, plan))
+    fitter = Fitter(learner, problem)
+    folds = [
+        _run_fold(fitter, store, x, y, split, repeat, fold)
+        for repeat, splits_of_repeat in enumerate(plan)
+        for fold, split in enumerate(splits_of_repeat)
+    ]
+    return CrossValidationResult(folds, problem.classes, len(y))
+
+
+def _run_fold(
+    fitter: Fitter, store: FoldStore | None, x: Any, y: Array, split: Split, repeat: int, fold: int
+) -> FoldResult:
+    outputs = None if store is None else store.read(repeat, fold)
+    if outputs is None:
+        predict = fitter.fit(take(x, split.train), y[split.train], repeat=repeat, fold=fold)
+        outputs = predict(take(x, split.test))
+        if store is not None:
+            store.write(repeat, fold, outputs)
+    scores = fitter.problem.scores(outputs, y[split.test])
+    return FoldResult(repeat, fold, scores, split.test, *fitter.problem.predictions(outputs))

@@ -1,0 +1,116 @@
+"""Short ASCII descriptions of models, optimizers and functions, the same in every process.
+
+OpenML tells set-ups apart by these, so two learning rates must not read alike. Optax keeps its
+hyperparameters only in closures, which is why those are opened.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import inspect
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from flax import linen as nn
+
+
+def describe(value: Any, outer: tuple[int, ...] = ()) -> str:
+    """Describes `value`; `outer` identifies the objects that it lies inside, to end cycles."""
+    if id(value) in outer:
+        return "..."
+    outer = (*outer, id(value))
+    if isinstance(value, optax.GradientTransformation):
+        return describe(value.update, outer)
+    if isinstance(value, type):
+        return value.__name__
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        return _array(value)
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(describe(item, outer) for item in value)}]"
+    if isinstance(value, set | frozenset):
+        return f"[{', '.join(sorted(describe(item, outer) for item in value))}]"
+    if (parts := _parts(value)) is None:
+        return re.sub(r" at 0x[0-9a-fA-F]+", "", ascii(value))
+    name, arguments = parts
+    listed = ", ".join(f"{key}={describe(item, outer)}" for key, item in arguments)
+    return f"{name}({listed})" if listed else name
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    """A dataclass's fields, without the two that Linen adds."""
+    added = ("parent", "name") if isinstance(value, nn.Module) else ()
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    return {f.name: getattr(value, f.name) for f in fields if f.init and f.name not in added}
+
+
+def shortened(text: str, limit: int) -> str:
+    """Returns ASCII of at most `limit` characters. Texts that differ stay different."""
+    text = text.encode("ascii", "backslashreplace").decode()
+    return text if len(text) <= limit else f"{text[: limit - 15]}...{digest(text.encode())}"
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
+
+
+def source_digest(code: Any) -> str:
+    """Identifies a class or a function by its source, where that can be found."""
+    try:
+        return digest(inspect.getsource(code).encode())
+    except (OSError, TypeError, SyntaxError):
+        return "unknown"
+
+
+def _parts(value: Any) -> tuple[str, Iterable[tuple[Any, Any]]] | None:
+    if isinstance(value, Mapping):
+        return "dict", value.items()
+    if isinstance(value, functools.partial):
+        return "partial", {"func": value.func, "args": value.args, **value.keywords}.items()
+    if dataclasses.is_dataclass(value):
+        return type(value).__name__, fields_of(value).items()
+    if inspect.ismethod(value):
+        return value.__name__, [("self", value.__self__)]
+    if inspect.isfunction(value):
+        return _function_name(value), _closure(value).items()
+    if hasattr(value, "__name__"):
+        return str(value.__name__), []
+    if type(value).__repr__ is object.__repr__:
+        return type(value).__name__, _attributes(value).items()
+    return None
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """An object's attributes, without the caches that using it fills."""
+    return {
+        name: item
+        for name, item in getattr(value, "__dict__", {}).items()
+        if not isinstance(getattr(type(value), name, None), functools.cached_property)
+    }
+
+
+def _function_name(function: Any) -> str:
+    package = (function.__module__ or "").partition(".")[0]
+    if package in ("jax", "flax", "optax", "flax_extra"):
+        # Their closures are all `update_fn` or `init`: the factory's name says more.
+        return str(function.__qualname__.partition(".<locals>")[0])
+    return f"{function.__name__.strip('<>')}#{source_digest(function)}"
+
+
+def _closure(function: Any) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # A variable that was never assigned.
+            values[name] = cell.cell_contents
+    return values
+
+
+def _array(value: Any) -> str:
+    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    array = np.asarray(value)
+    return repr(array.tolist()) if array.size <= 8 else f"array#{digest(array.tobytes())}"

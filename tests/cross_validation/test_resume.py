@@ -1,0 +1,112 @@
+import dataclasses
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import flax.linen as nn
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+
+from flax_extra.cross_validation import Learner, cross_validate
+from tests.cross_validation.models import MLP, blobs
+
+VALUES, Y = blobs()
+X = pd.DataFrame(VALUES).assign(kind=np.array(["p", "q"])[Y % 2])
+LEARNER = Learner(MLP(3), optax.adam(optax.linear_schedule(1e-2, 1e-3, 50)), batch_size=8)
+
+_STOPPED_IN_FOLD_1 = """
+import os, signal, sys
+from tests.cross_validation.test_resume import run
+
+def stop(progress):
+    if (progress.fold, progress.step) == (1, 2):
+        os.kill(os.getpid(), signal.SIGTERM)
+
+run(sys.argv[1], on_step=stop)
+"""
+
+
+def run(output_dir, x=X, y=Y, splits=3, **changes):
+    learner = dataclasses.replace(LEARNER, **changes)
+    return cross_validate(learner, x, y, splits, output_dir=output_dir)
+
+
+def run_and_watch(output_dir, **changes):
+    folds = set()
+    return run(output_dir, on_step=lambda progress: folds.add(progress.fold), **changes), folds
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    return folder, run(folder)
+
+
+@pytest.fixture
+def folder(finished, tmp_path):
+    return shutil.copytree(finished[0], tmp_path / "copy")
+
+
+def test_another_process_goes_on_at_the_unfinished_fold(finished, tmp_path):
+    command = [sys.executable, "-c", _STOPPED_IN_FOLD_1, str(tmp_path)]
+    assert subprocess.run(command, cwd=Path(__file__).parents[2], check=False).returncode == 143
+    result, trained = run_and_watch(tmp_path)
+    assert trained == {1, 2}
+    np.testing.assert_array_equal(result.probabilities, finished[1].probabilities)
+
+
+def test_a_new_metric_is_scored_without_training(folder, finished):
+    result, trained = run_and_watch(folder, metrics={"rows": lambda logits, y: len(y)})
+    assert trained == set()
+    assert result.scores["rows"].tolist() == [[20, 20, 20]]
+    np.testing.assert_array_equal(result.scores["loss"], finished[1].scores["loss"])
+
+
+def test_damaged_and_misplaced_folds_are_trained_again(folder, finished):
+    first, second, third = sorted(folder.glob("*.npz"))
+    content = bytearray(first.read_bytes())
+    content[300] ^= 1
+    first.write_bytes(content)
+    shutil.copy(second, third)
+    with pytest.warns(UserWarning, match="training that fold again"):
+        result, trained = run_and_watch(folder)
+    assert trained == {0, 2}
+    np.testing.assert_array_equal(result.probabilities, finished[1].probabilities)
+
+
+class _OtherActivation(MLP):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(self.n_outputs)(nn.tanh(nn.Dense(self.width)(x)))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"x": X.replace({"kind": {"p": "z"}})},
+        {"y": Y + 1},
+        {"splits": 4},
+        {"n_epochs": 11},
+        {"seed": 1},
+        {"model": _OtherActivation(3)},
+        {"optimizer": optax.adam(optax.linear_schedule(1e-2, 1.0001e-3, 50))},
+        {"loss": lambda logits, y: logits.mean()},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_a_changed_setup_is_refused_and_nothing_is_lost(folder, change):
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    with pytest.raises(
+        ValueError, match=rf"different set-up, with changed .*\b{next(iter(change))}"
+    ):
+        run(folder, **change)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_folds_of_an_unknown_setup_are_refused(folder):
+    (folder / "setup.json").write_text("{")
+    with pytest.raises(ValueError, match=r"setup\.json is missing or damaged"):
+        run(folder)

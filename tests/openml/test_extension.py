@@ -1,0 +1,180 @@
+import dataclasses
+import importlib
+import re
+import sys
+from pathlib import Path
+
+import flax.linen as nn
+import numpy as np
+import optax
+import pytest
+
+from flax_extra.cross_validation import Learner
+from flax_extra.data import digits
+from flax_extra.model import LeakyCNN
+from flax_extra.optimizer import singd
+from flax_extra.report import History
+from tests.cross_validation.models import MLP, blobs
+from tests.openml import whole_task
+from tests.openml.stand_in import make_task, read_task, serving
+from tests.openml.whole_task import (
+    predicts_each_row_once,
+    run_and_publish,
+    schema_errors,
+    uploaded_predictions,
+)
+
+SHARED = Path(__file__).parents[3] / "shared" / "data"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is absent")
+
+# The client never closes the file of splits that it reads.
+pytestmark = pytest.mark.filterwarnings("ignore:unclosed file .*datasplits.arff:ResourceWarning")
+
+X, Y = blobs()
+LABELS = ["z", "never", "a", "m"]
+LEARNER = Learner(nn.Dense(4), optax.sgd(0.5), batch_size=16)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("openml")) as server:
+        importlib.import_module("flax_extra.openml")
+        yield server
+
+
+@pytest.fixture(scope="module")
+def openml(server):
+    return sys.modules["openml"]
+
+
+@pytest.fixture(scope="module")
+def table_task(server):
+    """Numbers, categories and missing values, and labels that are not in sorted order."""
+    columns = {"a": None, "b": None, "c": None, "kind": ["p", "q"], "label": LABELS}
+    rows = [[*X[i], "pq??"[i % 4], "zam"[Y[i]]] for i in range(60)]
+    rows[0][1] = "?"
+    return server.add_task(make_task(101, columns, rows, n_repeats=2))
+
+
+def accuracy(predictions):
+    return (predictions["prediction"] == predictions["correct"]).mean()
+
+
+def test_classification_is_uploaded_only_on_publish(server, openml, table_task, tmp_path):
+    history, posts_before = History(), list(server.posts)
+    learner = dataclasses.replace(LEARNER, on_step=history)
+    run = openml.runs.run_model_on_task(learner, table_task, avoid_duplicate_runs=False, seed=7)
+    assert server.posts == posts_before
+    assert {(row["repeat"], row["fold"]) for row in history.rows} == {
+        (0, 0),
+        (0, 1),
+        (1, 0),
+        (1, 1),
+    }
+
+    run.to_filesystem(tmp_path)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(openml.config, "apikey", "a-key-for-the-stand-in")
+        assert openml.runs.OpenMLRun.from_filesystem(tmp_path).publish().run_id == len(server.runs)
+    predictions = uploaded_predictions(server)
+    confidences = predictions[[f"confidence.{label}" for label in LABELS]].to_numpy()
+    assert len(predictions) == 120
+    assert predicts_each_row_once(predictions, 60)
+    assert accuracy(predictions) == 1
+    assert np.array(LABELS)[confidences.argmax(axis=1)].tolist() == list(predictions["prediction"])
+    np.testing.assert_allclose(confidences.sum(axis=1), 1)
+    assert re.search(r"seed</oml:name>\s*<oml:value>7<", server.runs[-1]["description"])
+
+
+def test_regression(server):
+    rows = np.column_stack([X, 1000 + 50 * X[:, 0]])
+    task_id = server.add_task(make_task(102, dict.fromkeys("abcy"), rows))
+    run = run_and_publish(Learner(nn.Dense(1), optax.sgd(0.3), n_epochs=100), task_id)
+    predictions = uploaded_predictions(server)
+    assert predicts_each_row_once(predictions, 60)
+    assert run.fold_evaluations["mean_absolute_error"][0][0] < 10
+    np.testing.assert_allclose(predictions["prediction"], predictions["truth"], rtol=0.02)
+
+
+def test_labels_that_the_client_reads_as_booleans(server):
+    columns = {"a": None, "label": ["False", "True"]}
+    task_id = server.add_task(make_task(103, columns, list(zip(X[:, 0], Y == 0, strict=True))))
+    run_and_publish(dataclasses.replace(LEARNER, model=nn.Dense(2)), task_id)
+    assert accuracy(uploaded_predictions(server)) == 1
+
+
+def test_a_bare_cnn_on_784_uint8_columns(server, openml):
+    images, labels = (array[:128] for array in digits())
+    enlarged = np.pad(np.kron(images[..., 0], np.ones((3, 3))), [(0, 0), (2, 2), (2, 2)])
+    rows = np.column_stack([255 * enlarged.reshape(-1, 784), labels]).astype(int)
+    columns = {**dict.fromkeys(f"pixel{i}" for i in range(784)), "digit": list("0123456789")}
+    task = openml.tasks.get_task(server.add_task(make_task(104, columns, rows)))
+    assert set(task.get_X_and_y("dataframe")[0].dtypes) == {np.dtype(np.uint8)}
+    run_and_publish(LeakyCNN(), task)
+    assert accuracy(uploaded_predictions(server)) > 0.6
+
+
+@needs_shared
+def test_one_repeat_of_a_real_task(server):
+    files = read_task(SHARED / "openml_task_1882")
+    files["datasplits.arff"] = re.sub(r"(?m)^T\w+,\d+,[1-9],\d+\s*", "", files["datasplits.arff"])
+    learner = dataclasses.replace(whole_task.LEARNER, n_epochs=10)
+    run_and_publish(learner, server.add_task(files))
+    predictions = uploaded_predictions(server)
+    assert len(predictions) == 898
+    assert predicts_each_row_once(predictions, 898)
+    assert accuracy(predictions) >= 0.95
+    assert schema_errors(server, SHARED / "openml_schemas") == []
+
+
+class TestAwkwardModel:
+    """A local class, with names and values that the schemas do not allow as they are."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def run(cls, server, table_task):
+        class Größe(nn.Module):
+            größe: tuple = tuple(range(1000))
+            label: str = "<é>\0"
+
+            @nn.compact
+            def __call__(self, x):
+                return nn.Dense(4)(x)
+
+        return run_and_publish(Learner(Größe(), n_epochs=1), table_task)
+
+    @needs_shared
+    def test_uploads_are_valid(self, server, run):
+        assert schema_errors(server, SHARED / "openml_schemas") == []
+
+    def test_names_and_values_are_short_ascii_and_declared(self, run):
+        values = {setting["oml:name"]: setting["oml:value"] for setting in run.parameter_settings}
+        assert values.keys() == run.flow.parameters.keys()
+        assert all(re.fullmatch(r"[A-Za-z0-9_.()]+", name) for name in [run.flow.name, *values])
+        assert all(re.fullmatch(r"[ -~]{1,2048}", value) for value in values.values())
+
+
+@pytest.mark.parametrize(
+    "optimizer", [optax.adam, singd, lambda rate: optax.sgd(optax.cosine_decay_schedule(rate, 9))]
+)
+def test_hyperparameters_tell_runs_of_one_flow_apart(openml, optimizer):
+    def flow(rate, width=8):
+        learner = Learner(MLP(3, width), optimizer(rate))
+        return openml.extensions.get_extension_by_model(learner).model_to_flow(learner)
+
+    first, other = flow(0.125), flow(0.25, width=9)
+    assert first.parameters == flow(0.125).parameters
+    assert "0.125" in first.parameters["optimizer"]
+    assert (first.name, first.external_version) == (other.name, other.external_version)
+    changed = {name for name, value in first.parameters.items() if other.parameters[name] != value}
+    assert changed == {"optimizer", "model", "model.width"}
+
+
+def test_a_learner_for_the_other_kind_of_task_is_refused(table_task):
+    with pytest.raises(ValueError, match=r"Supervised Classification.*task='regression'"):
+        run_and_publish(dataclasses.replace(LEARNER, task="regression"), table_task)
+
+
+def test_a_reload_registers_nothing_twice(openml):
+    importlib.reload(sys.modules["flax_extra.openml"])
+    assert openml.extensions.get_extension_by_model(LEARNER).is_estimator(LEARNER)
