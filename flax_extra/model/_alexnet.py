@@ -1,9 +1,13 @@
 """AlexNet."""
 
+import functools
+
 import flax.linen as nn
 import jax
 
+from flax_extra.model._conv import tuned_conv
 from flax_extra.model._images import as_images
+from flax_extra.model._pool import max_pool
 
 
 class AlexNet(nn.Module):
@@ -13,22 +17,24 @@ class AlexNet(nn.Module):
 
     Attributes:
         n_classes: The number of logits for each image.
+        tuned: Whether to take the quicker gradients on a CPU. `False` gives stock Flax layers
+            with the same parameters, which `jax.jvp` needs.
     """
 
     n_classes: int = 1000
+    tuned: bool = True
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
+        conv = functools.partial(nn.Conv, conv_general_dilated=tuned_conv if self.tuned else None)
+        pool = functools.partial(max_pool, window=3, tuned=self.tuned)
         x = as_images("AlexNet", x, min_side=67)
-        x = _pool(nn.relu(nn.Conv(64, (11, 11), strides=4, padding="VALID")(x)))
-        x = _pool(nn.relu(nn.Conv(192, (5, 5))(x)))
-        x = nn.relu(nn.Conv(384, (3, 3))(x))
-        x = nn.relu(nn.Conv(256, (3, 3))(x))
-        x = _pool(nn.relu(nn.Conv(256, (3, 3))(x)))
+        # ReLU and pooling commute, and this order leaves ReLU a quarter of the pixels.
+        x = nn.relu(pool(conv(64, (11, 11), strides=4, padding="VALID")(x)))
+        x = nn.relu(pool(conv(192, (5, 5))(x)))
+        x = nn.relu(conv(384, (3, 3))(x))
+        x = nn.relu(conv(256, (3, 3))(x))
+        x = nn.relu(pool(conv(256, (3, 3))(x)))
         x = nn.relu(nn.Dense(4096)(jax.lax.collapse(x, 1)))
         x = nn.relu(nn.Dense(4096)(x))
         return nn.Dense(self.n_classes)(x)
-
-
-def _pool(x: jax.Array) -> jax.Array:
-    return nn.max_pool(x, (3, 3), (2, 2))

@@ -4,6 +4,7 @@ import flax.linen as nn
 import jax
 
 from flax_extra.model._images import as_images
+from flax_extra.model._pool import max_pool
 
 
 class SmallCNN(nn.Module):
@@ -27,7 +28,12 @@ class LeakyCNN(nn.Module):
     It takes rows of 784 pixels or 28 x 28 x 1 images, on any scale and also as `uint8`, and
     returns 10 logits for each. With `train=True`, `batch_stats` must be mutable, and it needs a
     `dropout` key.
+
+    Attributes:
+        tuned: Whether to take the quicker gradient of pooling on a CPU. `jax.jvp` needs `False`.
     """
+
+    tuned: bool = True
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
@@ -40,7 +46,7 @@ class LeakyCNN(nn.Module):
         x = _batch_norm(x, train)
         for features in (32, 64):
             x = nn.Conv(features, (5, 5), padding="VALID")(x)
-            x = _halve(nn.leaky_relu(x, 0.01))
+            x = nn.leaky_relu(max_pool(x, 2, tuned=self.tuned), 0.01)
         x = nn.leaky_relu(nn.Dense(256)(_flatten(x)), 0.01)
         x = nn.Dropout(0.2, deterministic=not train)(x)
         return nn.Dense(10)(x)
@@ -53,9 +59,11 @@ class DigitsCNN(nn.Module):
 
     Attributes:
         n_classes: The number of logits for each image.
+        tuned: Whether to take the quicker gradient of pooling on a CPU. `jax.jvp` needs `False`.
     """
 
     n_classes: int = 10
+    tuned: bool = True
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
@@ -65,7 +73,7 @@ class DigitsCNN(nn.Module):
             x = nn.relu(_batch_norm(x, train))
             # The smallest images have no detail to spare until the last convolution has seen them.
             if features == 32 or min(x.shape[1:3]) >= 16:
-                x = _halve(x)
+                x = max_pool(x, 2, tuned=self.tuned)
         x = nn.relu(nn.Dense(128)(_flatten(x)))
         x = nn.Dropout(0.25, deterministic=not train)(x)
         return nn.Dense(self.n_classes)(x)
@@ -74,10 +82,6 @@ class DigitsCNN(nn.Module):
 def _batch_norm(x: jax.Array, train: bool) -> jax.Array:
     # Flax's default momentum of 0.99 leaves the statistics stale through a short run.
     return nn.BatchNorm(use_running_average=not train, momentum=0.9)(x)
-
-
-def _halve(x: jax.Array) -> jax.Array:
-    return nn.max_pool(x, (2, 2), (2, 2))
 
 
 def _flatten(x: jax.Array) -> jax.Array:
