@@ -13,9 +13,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
-from flax_extra.checkpoint._processes import to_host
 from flax_extra.checkpoint._structure import path_name, record
 
 Location = tuple[str, ...]
@@ -47,7 +47,7 @@ def to_json(value: Any, at: Location, arrays: Arrays | None = None) -> Any:
             data = to_json(jax.random.key_data(value), at, arrays)
             return {_TYPE: "key", "impl": str(jax.random.key_impl(value)), "data": data}
         case jax.Array():
-            return _encode_array(to_host(value), at, arrays)
+            return _encode_array(_to_host(value), at, arrays)
         case np.ndarray():
             # The user may write to it while a background save is still reading.
             return _encode_array(np.array(value, value.dtype.newbyteorder("=")), at, arrays)
@@ -122,6 +122,13 @@ def _names(keys: Iterable[Any]) -> list[str]:
 
 def _escape(match: re.Match[str]) -> str:
     return "".join(f"%{byte:02X}" for byte in match[0].encode(errors="surrogatepass"))
+
+
+def _to_host(array: jax.Array) -> NDArray[Any]:
+    """Returns the whole of an array, which takes a collective if other processes have shards."""
+    if array.is_fully_addressable or array.is_fully_replicated:
+        return np.asarray(array)
+    return np.asarray(multihost_utils.process_allgather(array, tiled=True))
 
 
 def _encode_array(array: NDArray[Any], at: Location, arrays: Arrays | None) -> Any:

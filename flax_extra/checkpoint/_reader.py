@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from flax_extra._checks import whole_number
 from flax_extra.checkpoint import _folder, _format
 from flax_extra.checkpoint._format import DamagedCheckpointError
-from flax_extra.checkpoint._processes import on_every
+from flax_extra.parallel._outcomes import on_every
 from flax_extra.report._paths import local_folder
 from flax_extra.state import Checkpoint
 

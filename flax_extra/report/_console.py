@@ -1,7 +1,6 @@
 """Prints a checkpoint's metrics."""
 
-import jax
-
+from flax_extra.report._output import is_main_process, printable
 from flax_extra.state import Checkpoint
 
 
@@ -20,7 +19,7 @@ class SummaryLogger:
 
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
         """Prints the summary of `checkpoint` and returns it."""
-        if jax.process_index() == 0:
+        if is_main_process():
             lines = [f"Step {checkpoint.step:6d}: {line}\n" for line in _summary(checkpoint)]
             print("".join(lines), flush=True)
         return checkpoint
@@ -28,7 +27,7 @@ class SummaryLogger:
 
 def _summary(checkpoint: Checkpoint) -> list[str]:
     rows = [
-        (group, name, value)
+        (printable(group), printable(name), value)
         for group, values in checkpoint.metrics.items()
         for name, value in values.items()
     ]

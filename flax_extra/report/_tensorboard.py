@@ -8,8 +8,7 @@ import weakref
 from pathlib import Path
 from typing import Any, Self
 
-import jax
-
+from flax_extra.parallel._outcomes import on_first
 from flax_extra.report._paths import local_folder
 from flax_extra.state import Checkpoint
 
@@ -20,8 +19,8 @@ class SummaryWriter:
     """A stage that writes every metric for TensorBoard, under the tag `group/name`.
 
     The events are on the disk when it returns. Where a resumed run repeats steps, TensorBoard
-    shows only the new values, so give each run a folder of its own and one writer. Only process 0
-    writes.
+    shows only the new values, so give each run a folder of its own and one writer. Every process
+    calls it, and process 0 writes.
 
     Args:
         output_dir: The folder of the event files. It is created if need be.
@@ -35,15 +34,7 @@ class SummaryWriter:
 
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
         """Writes the metrics of `checkpoint` and returns it."""
-        if jax.process_index() == 0:
-            try:
-                self._write(checkpoint)
-            except OSError as error:
-                self.close()  # Readers stop at half a record, so nothing may follow it.
-                raise OSError(
-                    f"could not write the events of step {checkpoint.step} in {self.output_dir}: "
-                    f"{error}. Check that the folder is writable and that the disk has space"
-                ) from error
+        on_first(lambda: self._write_or_explain(checkpoint))
         return checkpoint
 
     def close(self) -> None:
@@ -55,6 +46,16 @@ class SummaryWriter:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _write_or_explain(self, checkpoint: Checkpoint) -> None:
+        try:
+            self._write(checkpoint)
+        except OSError as error:
+            self.close()  # Readers stop at half a record, so nothing may follow it.
+            raise OSError(
+                f"could not write the events of step {checkpoint.step} in {self.output_dir}: "
+                f"{error}. Check that the folder is writable and that the disk has space"
+            ) from error
 
     def _write(self, checkpoint: Checkpoint) -> None:
         continues = checkpoint.run_id == self._run_id and checkpoint.step > self._step

@@ -62,6 +62,8 @@ def fail_together(root):
         ck.CheckpointFileWriter(root / "run")(distributed(5, 0, np.where(WEIGHTS > 22, np.nan, 0)))
     with pytest.raises(RuntimeError, match="another process"):
         ck.LowestCheckpointFileWriter(root / "locked", "score")(distributed(2, 0))
+    with pytest.raises(OSError, match="could not write the events"):
+        ck.SummaryWriter(root / "run" / ".lock")(distributed(2, 0))
     with pytest.raises(RuntimeError, match="find different checkpoints"):
         ck.CheckpointFileReader(root / ("run", "elsewhere")[jax.process_index()])._find()
     with (

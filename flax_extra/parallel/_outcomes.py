@@ -1,4 +1,4 @@
-"""Keeps the processes of a distributed run in step around the disk.
+"""Shares a result or an error among processes, so that one's failure leaves none waiting.
 
 With several processes these functions are collectives: all must call them, in the same order, from
 the thread that runs the loop.
@@ -10,20 +10,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import numpy as np
-from jax.experimental import multihost_utils
-from numpy.typing import NDArray
 
 from flax_extra.parallel._processes import gather_bytes
 
 T = TypeVar("T")
-
-
-def to_host(array: jax.Array) -> NDArray[Any]:
-    """Returns the whole of an array, wherever its shards are."""
-    if array.is_fully_addressable or array.is_fully_replicated:
-        return np.asarray(array)
-    return np.asarray(multihost_utils.process_allgather(array, tiled=True))
 
 
 def on_every(action: Callable[[], T]) -> list[T]:
