@@ -49,6 +49,8 @@ def _in_mode(model: nn.Module, method: str, *, training: bool) -> Callable[..., 
     fields = switches([field.name for field in dataclasses.fields(model)], training=training)
     arguments = switches(inspect.signature(model.__call__).parameters, training=training)
     # Where a switch is both, Flax's `merge_param` wants exactly one of them set.
-    changes = {name: None if name in arguments else value for name, value in fields.items()}
+    changes: dict[str, Any] = {
+        name: None if name in arguments else value for name, value in fields.items()
+    }
     switched = model.clone(**changes) if changes else model
     return functools.partial(getattr(switched, method), **arguments)

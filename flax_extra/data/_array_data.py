@@ -73,8 +73,9 @@ class ArrayData:
             self._position = (epoch, start + len(rows))
             if n_processes > 1:
                 rows = np.array_split(rows, n_processes)[process]
-            yield self._structure.unflatten(
-                [leaf.take(rows, axis=0) if leaf.ndim else leaf for leaf in self._leaves]
+            yield jax.tree.unflatten(
+                self._structure,
+                [leaf.take(rows, axis=0) if leaf.ndim else leaf for leaf in self._leaves],
             )
 
     def get_state(self) -> dict[str, int]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from flax_extra._checks import one_of
 from flax_extra.data._batch import Batch
@@ -126,7 +126,7 @@ class Placement:
 
     def _along(self, axis: int | None) -> Sharding:
         if self._size == 1:
-            return SingleDeviceSharding(self.layout.devices[0])
+            return jax.sharding.make_single_device_sharding(self.layout.devices[0])
         names = [] if axis is None else [*[None] * axis, self.layout.axis_name]
         return NamedSharding(self._mesh, PartitionSpec(*names))
 

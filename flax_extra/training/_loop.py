@@ -1,7 +1,6 @@
 """The loop: when to step, when to hand out a checkpoint, and when to stop."""
 
 import copy
-import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,10 +20,11 @@ from flax_extra.parallel._shares import BatchReader
 from flax_extra.state import Checkpoint, Progress
 from flax_extra.training._collections import mutable_filter
 from flax_extra.training._feed import Feed
+from flax_extra.training._messages import announce, model_summary
 from flax_extra.training._program import Setup
 from flax_extra.training._run import Fetched, Run
 from flax_extra.training._signals import Signals
-from flax_extra.training._start import Init, check_init, fresh_state, restored_state
+from flax_extra.training._start import Init, fresh_state, look_up, restored_state
 from flax_extra.training._task import TrainTask
 
 _ALL_BUT_INTERMEDIATES = DenyList("intermediates")
@@ -98,14 +98,14 @@ class TrainLoop:
             mutable_filter(mutable_collections),
             whole_number("n_steps_per_dispatch", n_steps_per_dispatch),
         )
-        self._announce = partial(_announce, to_stdout=stdout)
+        self._announce = partial(announce, to_stdout=stdout)
         signals = self._signals = Signals()
         self._reader = BatchReader(self._setup.placement, lambda: signals.terminating)
         self._feed = Feed(task.data, self._reader, self._announce)
         self._stopped = False
         params = self._start(init, as_key(rnkey), input_sample, skip_on_resume)
         if stdout:
-            self._announce(_summary(params, time.perf_counter() - started))
+            self._announce(model_summary(params, time.perf_counter() - started))
 
     @property
     def step(self) -> int:
@@ -145,7 +145,7 @@ class TrainLoop:
 
     def _start(self, init: Init | Reader, key: jax.Array, input_sample: Any, skip: bool) -> Any:
         """Sets the run up, and returns its parameters."""
-        stored, target = _look_up(init, self._announce)
+        stored, target = look_up(init, self._announce)
         if stored is not None:
             self._feed.resume(stored, skip=skip)
         step = 0 if stored is None else stored.step
@@ -241,7 +241,9 @@ class TrainLoop:
         self._stopped = self._reader.should_stop
         checkpoint = Checkpoint(
             self._run.step,
-            *state,
+            state.params,
+            state.model_state,
+            state.optimizer_state,
             loss=metrics["loss"],
             n_completed_steps=n_completed,
             elapsed_time=self._elapsed,
@@ -258,37 +260,3 @@ class TrainLoop:
         if checkpoint.is_last:
             self._feed.release(for_good=True)
         return checkpoint
-
-
-def _look_up(init: Init | Reader, announce: Callable[[str], None]) -> tuple[Checkpoint | None, Any]:
-    """Returns the checkpoint to resume from, if any, and what builds the model."""
-    if not isinstance(init, Reader):
-        check_init(init)
-        return None, init
-    if init.target is not None:
-        check_init(init.target)
-    stored = init._find()
-    if stored is not None:
-        announce(f"Resuming at step {stored.step} from {init.dir}.")
-    elif init.target is None:
-        raise ValueError(f"{init.dir} holds no checkpoint: to start a run, pass target=model.init")
-    else:
-        announce(f"No checkpoint in {init.dir}: starting from scratch.")
-    return stored, init.target
-
-
-def _summary(params: Any, seconds: float) -> str:
-    leaves = jax.tree.leaves(params)
-    size, unit = float(sum(leaf.nbytes for leaf in leaves)), 0
-    while size >= 1024:
-        size, unit = size / 1024, unit + 1
-    return (
-        f"Total model initialization time is {seconds:.2f} seconds.\n"
-        f"Total number of trainable weights: {sum(leaf.size for leaf in leaves)} "
-        f"~ {size * 10 // 1 / 10} {('B', 'KB', 'MB', 'GB', 'TB')[unit]}.\n"
-    )
-
-
-def _announce(message: str, *, to_stdout: bool) -> None:
-    if jax.process_index() == 0:
-        print(message, file=sys.stdout if to_stdout else sys.stderr, flush=True)

@@ -75,12 +75,13 @@ class Program:
         placement = self._placement = setup.placement
         self._step = TrainStep(setup.task, setup.forward, placement)
         self._key_impl = key_impl
-        self.structure = jax.tree.structure(state)
+        self.structure: Any = jax.tree.structure(state)
         self.metric_names = list(setup.task.metrics or {})
         self.empty_tally = placement.put(
             empty_tally(len(self.metric_names), setup.n_steps_per_dispatch)
         )
-        weights, replicated = jax.tree.leaves(setup.shardings(state)), placement.replicated
+        weights = jax.tree.leaves(setup.shardings(state))
+        replicated: Any = placement.replicated
         self.advance = jax.jit(
             self._train_step if setup.n_steps_per_dispatch == 1 else self._train_steps,
             in_shardings=(weights, replicated, replicated, placement.batch_sharding),
@@ -121,7 +122,8 @@ class Program:
                 ),
                 batches,
             )
-            return self._train_step(*carry, batch=batch, index=index)
+            leaves, clock, tally = carry
+            return self._train_step(leaves, clock, tally, batch, index)
 
         # The count is an argument, so a short dispatch ahead of a checkpoint compiles nothing.
         carry = (leaves, clock, tally)

@@ -104,7 +104,8 @@ class Source:
         iterator = self._iterator
         if iterator is self._data or _has_state(self._data):
             return False
-        if not (_has_state(iterator) or (for_good and getattr(self._data, "num_workers", 0))):
+        n_workers = getattr(self._data, "num_workers", 0)  # A torch DataLoader's.
+        if not (_has_state(iterator) or (for_good and n_workers)):
             return False
         self._close_iterator()
         self._released_state = position.get("state")

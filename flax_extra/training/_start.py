@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from flax_extra._forward import explained
+from flax_extra.checkpoint._reader import Reader
 from flax_extra.checkpoint._structure import conform
 from flax_extra.random import into_collection
 from flax_extra.state import Checkpoint
@@ -19,7 +20,24 @@ from flax_extra.training._task import full_optimizer
 Init = Callable[..., Any] | Mapping[str, Any]
 
 
-def check_init(init: object) -> None:
+def look_up(init: Init | Reader, announce: Callable[[str], None]) -> tuple[Checkpoint | None, Any]:
+    """Returns the checkpoint to resume from, if any, and what builds the model."""
+    if not isinstance(init, Reader):
+        _check_init(init)
+        return None, init
+    if init.target is not None:
+        _check_init(init.target)
+    stored = init._find()
+    if stored is not None:
+        announce(f"Resuming at step {stored.step} from {init.dir}.")
+    elif init.target is None:
+        raise ValueError(f"{init.dir} holds no checkpoint: to start a run, pass target=model.init")
+    else:
+        announce(f"No checkpoint in {init.dir}: starting from scratch.")
+    return stored, init.target
+
+
+def _check_init(init: object) -> None:
     """Raises unless `init` is a model's `init` or its variables."""
     if isinstance(init, Mapping):
         _check_variables(init)

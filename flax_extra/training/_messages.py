@@ -1,0 +1,24 @@
+"""What the loop prints."""
+
+import sys
+from typing import Any
+
+import jax
+
+
+def model_summary(params: Any, seconds: float) -> str:
+    """The size is in units of 1024, cut off after one decimal."""
+    leaves = jax.tree.leaves(params)
+    size, unit = float(sum(leaf.nbytes for leaf in leaves)), 0
+    while size >= 1024:
+        size, unit = size / 1024, unit + 1
+    return (
+        f"Total model initialization time is {seconds:.2f} seconds.\n"
+        f"Total number of trainable weights: {sum(leaf.size for leaf in leaves)} "
+        f"~ {size * 10 // 1 / 10} {('B', 'KB', 'MB', 'GB', 'TB')[unit]}.\n"
+    )
+
+
+def announce(message: str, *, to_stdout: bool) -> None:
+    if jax.process_index() == 0:
+        print(message, file=sys.stdout if to_stdout else sys.stderr, flush=True)
