@@ -1,9 +1,11 @@
 """Arrays on disk. This is the one file that uses Orbax, which is slow to import."""
 
 import contextlib
+import functools
 import re
 import tempfile
 import threading
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,16 @@ from flax_extra.checkpoint._json import Arrays
 
 # Orbax tells its saves apart by one counter for the whole process.
 _one_save_at_a_time = threading.Lock()
+
+
+@functools.cache
+def library() -> Any:
+    """Imports Orbax, without the warning about its own use of JAX, which users cannot act on."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"orbax\.")
+        import orbax.checkpoint
+
+    return orbax.checkpoint
 
 
 def save(folder: Path, arrays: Arrays) -> None:
@@ -47,8 +59,7 @@ def _literal(folder: Path) -> Iterator[Path]:
 
 
 def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp
-
+    ocp = library()
     # Orbax's barriers are device collectives, which a background thread must not start.
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})

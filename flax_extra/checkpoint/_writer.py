@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from flax_extra._checks import whole_number
-from flax_extra.checkpoint import _folder, _lock
+from flax_extra.checkpoint import _folder, _lock, _orbax
 from flax_extra.checkpoint._format import Snapshot
 from flax_extra.checkpoint._structure import leaves, path_name
 from flax_extra.parallel._outcomes import on_first
@@ -37,6 +37,7 @@ class Writer:
 
     def __enter__(self) -> Self:
         if self._background and self._thread is None:
+            _orbax.library()  # It changes warning filters, which a thread cannot do safely.
             self._thread = ThreadPoolExecutor(1, thread_name_prefix="flax-extra-checkpoint")
         return self
 

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
 
 from flax_extra.checkpoint import (
@@ -74,6 +73,8 @@ def test_a_newer_format_is_refused_not_skipped(tmp_path):
 
 def test_a_step_opens_without_this_package(tmp_path):
     CheckpointFileWriter(tmp_path)(fixture_checkpoint())
+    import orbax.checkpoint as ocp  # After the writer, which keeps this import from warning.
+
     step = tmp_path / "6"
     with ocp.PyTreeCheckpointer() as checkpointer:
         tree = checkpointer.restore(step / "arrays")
