@@ -3,7 +3,8 @@
 import sys
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,7 +48,8 @@ def fit_encoder(x: Any, *, preprocess: bool) -> Encoder:
     return np.asarray
 
 
-class Scaler(NamedTuple):
+@dataclass(frozen=True)
+class Scaler:
     """Standardises each column. A missing value becomes the mean."""
 
     mean: Array
@@ -69,7 +71,8 @@ class Scaler(NamedTuple):
         return np.where(np.isnan(scaled), 0, scaled).astype(np.float32)
 
 
-class _OneHot(NamedTuple):
+@dataclass(frozen=True)
+class _OneHot:
     """A slot for each category, and the last for a missing value. An unseen one is all zeros."""
 
     slots: dict[Any, int]
@@ -88,7 +91,7 @@ class _OneHot(NamedTuple):
 
     def __call__(self, column: Any) -> Array:
         slots = np.array([self.slots.get(value, -1) for value in _categories(column)])
-        return np.equal.outer(slots, np.arange(self.width)).astype(np.float32)
+        return np.asarray(slots[:, None] == np.arange(self.width), np.float32)
 
 
 def _fit_frame(frame: Any) -> Encoder:

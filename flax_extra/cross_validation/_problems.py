@@ -85,11 +85,12 @@ class Regression:
     def training_targets(self, y: Array) -> tuple[Array, ...]:
         """The targets, then their mean and deviation: as data, so that no fold compiles anew."""
         scaler = self._scaler(y)
-        return scaler(y), *(np.broadcast_to(part, y.shape).astype(np.float32) for part in scaler)
+        units = (np.broadcast_to(part, y.shape) for part in (scaler.mean, scaler.deviation))
+        return scaler(y), *(part.astype(np.float32) for part in units)
 
     def restore_units(self, outputs: Array, y_train: Array) -> Array:
-        mean, deviation = self._scaler(y_train)
-        return np.asarray(self._shaped(outputs) * deviation + mean)
+        scaler = self._scaler(y_train)
+        return np.asarray(self._shaped(outputs) * scaler.deviation + scaler.mean)
 
     def predictions(self, outputs: Array) -> Predictions:
         return Predictions(outputs, None)

@@ -85,7 +85,8 @@ class CrossValidationResult:
 
     def _by_row(self, name: str) -> Array:
         first = getattr(self.folds[0], name)
-        table = np.ma.masked_all((self._n_repeats, self.n_rows, *first.shape[1:]), first.dtype)
+        empty = np.zeros((self._n_repeats, self.n_rows, *first.shape[1:]), first.dtype)
+        table = np.ma.masked_array(empty, mask=True)
         for fold in self.folds:
             table[fold.repeat, fold.rows] = getattr(fold, name)
         return table if table.mask.any() else np.asarray(table)

@@ -27,20 +27,23 @@ from flax_extra.random import into_collection
 def describe_setup(
     learner: Learner, problem: Problem, x: Any, y: Array, splits: list[list[Split]]
 ) -> dict[str, Any]:
-    """Returns JSON values that differ whenever the folds' outputs could."""
+    """Returns JSON values that differ whenever the folds' outputs could.
+
+    A change in one entry can carry over to later ones, so the first that differs is the cause.
+    """
     rows = splits[0][0].train
     batch = rows[: learner.batch_size]
     inputs = fit_encoder(take(x, rows), preprocess=learner.preprocess)(take(x, batch))
     return {
         "x": _digest(_table_parts(x)),
         "y": _digest([y] if problem.classes is None else [y, problem.classes]),
-        "splits": _digest(rows for repeat in splits for split in repeat for rows in split),
+        "seed": int(learner.seed),
         "n_repeats": len(splits),
+        "splits": _digest(rows for repeat in splits for split in repeat for rows in split),
         "n_epochs": int(learner.n_epochs),
         "batch_size": int(learner.batch_size),
         "preprocess": bool(learner.preprocess),
         "precision": repr(_as_policy(learner.precision)),
-        "seed": int(learner.seed),
         "JAX version": jax.__version__,
         **_programs(learner, problem, inputs, problem.training_targets(y[batch])),
     }
@@ -58,7 +61,7 @@ def _programs(
         return variables, trained, Forward(eval_apply, None, None)(variables, (x,), key)
 
     def step(key: jax.Array, variables: Any, x: Array) -> Any:
-        def total(params: Any) -> jax.Array:
+        def total(params: Any) -> Any:
             forward = Forward(train_apply, None, None, mutable=True)
             outputs, _ = forward({**variables, "params": params}, (x,), key)
             return outputs[0].sum()
@@ -73,7 +76,7 @@ def _programs(
     return {
         "model": _program(model, key, x),
         "loss": _program(problem.loss, outputs[0], *targets),
-        "optimizer or model": _program(step, key, variables, x),
+        "optimizer": _program(step, key, variables, x),
     }
 
 

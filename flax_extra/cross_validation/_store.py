@@ -61,12 +61,15 @@ class FoldStore:
 
     def _check_setup(self) -> None:
         stored = self._stored_setup()
-        if changed := [name for name, value in self._setup.items() if stored.get(name) != value]:
-            hint = " (a splitter that shuffles needs a random_state)" * (changed == ["splits"])
-            raise ValueError(
-                f"output_dir {self._folder} holds folds of a different set-up, with changed "
-                f"{', '.join(changed)}{hint}: undo the change, or choose another output_dir"
-            )
+        for name, value in self._setup.items():
+            if stored.get(name) != value:
+                hint = (
+                    " (a splitter that shuffles needs a random_state)" if name == "splits" else ""
+                )
+                raise ValueError(
+                    f"output_dir {self._folder} holds folds of a different set-up, with changed "
+                    f"{name}{hint}: undo the change, or choose another output_dir"
+                )
 
     def _stored_setup(self) -> dict[str, Any]:
         try:

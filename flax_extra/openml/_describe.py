@@ -14,6 +14,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import linen as nn
@@ -79,7 +80,7 @@ def _parts(value: Any) -> tuple[str, Iterable[tuple[Any, Any]]] | None:
         return _function_name(value), _closure(value).items()
     if hasattr(value, "__name__"):
         return str(value.__name__), []
-    if type(value).__repr__ is object.__repr__:
+    if repr(value) == object.__repr__(value):
         return type(value).__name__, _attributes(value).items()
     return None
 
@@ -110,7 +111,7 @@ def _closure(function: Any) -> dict[str, Any]:
 
 
 def _array(value: Any) -> str:
-    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
     array = np.asarray(value)
     return repr(array.tolist()) if array.size <= 8 else f"array#{digest(array.tobytes())}"

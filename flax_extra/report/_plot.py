@@ -118,6 +118,8 @@ def _draw_panel(axes: "Axes", metric: str, lines: list[Line], colors: dict[str, 
     for name, steps, values in lines:
         marker = "." if len(steps) <= _MAX_MARKED_POINTS else ""
         axes.plot(steps, values, color=colors[name], label=name, marker=marker, lw=1.2, alpha=0.85)
+    if metric == "seconds_per_step" and all(v > 0 for line in lines for v in line.values):
+        axes.set_yscale("log")  # Or the first step, which compiles, would flatten the rest.
     axes.set_title(printable(metric), **_VERBATIM)
     axes.set_xlabel("step")
     axes.locator_params(axis="x", integer=True, nbins=5, min_n_ticks=1)

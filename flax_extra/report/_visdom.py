@@ -49,7 +49,7 @@ class VisdomPlotter:
         self._is_sending = False
         self._is_closed = False
         self._has_unsent = False
-        self._is_down = False
+        self._is_frozen = False
         self._failure: str | None = None
         self._is_resumed: bool | None = None
         self._continued: set[str] = set()
@@ -71,13 +71,14 @@ class VisdomPlotter:
         return event
 
     def close(self) -> None:
-        """Sends what is left, unless the server is down. The end of the program does this too."""
+        """Sends what is left, unless the server is frozen. The end of the program does this too."""
         with self._changed:
             self._is_closed = True
             self._hurry.set()
             self._changed.wait_for(lambda: not self._is_sending, _SECONDS_FOR_LAST_TRY)
+            # Only a frozen server is slow to fail: an absent one refuses at once.
             limit = self._client.timeout * (2 * len(self._curves.metrics()) + 1)
-            if not self._changed.wait_for(lambda: self._is_down or not self._is_sending, limit):
+            if not self._changed.wait_for(lambda: self._is_frozen or not self._is_sending, limit):
                 self._failure = "timed out"
         atexit.unregister(self.close)
         self._warn_once()
@@ -131,11 +132,11 @@ class VisdomPlotter:
             lines = self._curves.lines(metric)
         self._client.draw(metric, lines)
         with self._changed:
-            self._is_down = False
+            self._is_frozen = False
 
     def _note_failure(self, error: OSError, *, retry: bool) -> None:
         with self._changed:
             self._failure = error.strerror or str(error)
-            self._is_down = True
+            self._is_frozen = isinstance(error, TimeoutError)
             self._has_unsent |= retry
             self._changed.notify_all()

@@ -99,9 +99,7 @@ class _OtherActivation(MLP):
 )
 def test_a_changed_setup_is_refused_and_nothing_is_lost(folder, change):
     before = {path: path.read_bytes() for path in folder.iterdir()}
-    with pytest.raises(
-        ValueError, match=rf"different set-up, with changed .*\b{next(iter(change))}"
-    ):
+    with pytest.raises(ValueError, match=rf"different set-up, with changed {next(iter(change))}"):
         run(folder, **change)
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 

@@ -3,7 +3,8 @@ import sys
 
 _SCRIPT = """
 import sys
-sys.modules.update(dict.fromkeys(["matplotlib", "openml", "pandas", "sklearn", "visdom", "IPython"]))
+for extra in ["matplotlib", "openml", "pandas", "sklearn", "visdom", "IPython"]:
+    sys.modules[extra] = None
 
 import importlib, flax.linen as nn, numpy as np
 from flax_extra.cross_validation import Learner, cross_validate
