@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import source_info_util
@@ -49,7 +50,7 @@ def trace(fn: Callable[..., Any], *arrays: Any) -> Traced:
 
     def rebuild(results: Sequence[Any]) -> Any:
         # A constant result comes back as a literal, which is not yet a JAX array.
-        rest = map(jax.numpy.asarray, results)
+        rest = map(jnp.asarray, results)
         merged = [others[i] if i in others else next(rest) for i in range(count)]
         return jax.tree.unflatten(structures[0], merged)
 
@@ -93,6 +94,11 @@ def bodies(eqn: JaxprEqn) -> list[Any]:
 def opened(jaxpr: Any) -> Any:
     """The part of a jaxpr that has `invars` and `outvars`, whether or not it is closed."""
     return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def type_of(atom: Any) -> Any:
+    """The shape and dtype of an equation's operand or result."""
+    return atom.aval
 
 
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
@@ -206,7 +212,7 @@ def _scan(eqn: JaxprEqn, operands: list[Any], body: Rule, extras: Mapping[Site, 
     n_constants, n_carried = scan_counts(eqn)
     constants, rest = operands[:n_constants], operands[n_constants:]
 
-    def step(carry: Sequence[Any], sliced: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+    def step(carry: Any, sliced: Any) -> tuple[Any, Any]:
         results = body(*constants, *carry, *sliced[0], extras=sliced[1])
         return results[:n_carried], results[n_carried:]
 
@@ -264,4 +270,4 @@ def _channels_last(eqn: JaxprEqn, image: Any, kernel: Any) -> list[Any]:
     numbers = lax.ConvDimensionNumbers(image_spec, (last, last - 1, *range(last - 1)), image_spec)
     image, kernel = lax.transpose(image, (n, *space, c)), lax.transpose(kernel, (*window, i, o))
     [result] = bind(eqn, image, kernel, dimension_numbers=numbers)
-    return [jax.numpy.moveaxis(result, image_spec, out_spec)]
+    return [jnp.moveaxis(result, image_spec, out_spec)]

@@ -97,7 +97,8 @@ def _as_policy(precision: Policy | DTypeLike | None) -> Policy | None:
 
 def _floating_dtype(name: str, value: Any) -> np.dtype[Any]:
     try:
-        if value is not None and jnp.issubdtype(dtype := np.dtype(value), jnp.floating):
+        dtype: np.dtype[Any] = np.dtype(value)
+        if value is not None and jnp.issubdtype(dtype, jnp.floating):
             return dtype
     except (TypeError, ValueError):
         pass
@@ -128,7 +129,7 @@ def _narrowed(dtype: DTypeLike, fn: Callable[..., _T], /, *args: Any, **kwargs: 
 
 
 def _product(dtype: DTypeLike, eqn: JaxprEqn, *operands: Any) -> Sequence[Any]:
-    wide = eqn.outvars[0].aval.dtype
+    wide = _jaxpr.type_of(eqn.outvars[0]).dtype
     if not jnp.issubdtype(wide, jnp.floating):
         return _jaxpr.bind(eqn, *operands)
     narrow = [jnp.asarray(operand).astype(dtype) for operand in operands[:2]]

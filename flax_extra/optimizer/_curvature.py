@@ -1,5 +1,6 @@
 """The statistics that go from the backward pass to SINGD's update."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -43,9 +44,7 @@ def weigh(curvature: Curvature | None, factor: Any) -> Curvature | None:
     def weighed(statistics: Statistics) -> Statistics:
         # The gradients enter squared. Two steps, because the factor's square may overflow.
         outputs = jax.tree.map(lambda x: (x * factor * factor).astype(x.dtype), statistics.outputs)
-        return Statistics(
-            statistics.inputs, outputs, statistics.n_rows, statistics.n_terms, statistics.layout
-        )
+        return dataclasses.replace(statistics, outputs=outputs)
 
     if curvature is None:
         return None

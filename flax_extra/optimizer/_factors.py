@@ -4,7 +4,7 @@ import functools
 import math
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +12,23 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from flax_extra.optimizer._curvature import Statistics
-from flax_extra.optimizer._layers import Layer, Layout, looks_like_convolution, possible_layouts
+from flax_extra.optimizer._layers import (
+    Layer,
+    Layout,
+    is_named_convolution,
+    looks_like_convolution,
+    possible_layouts,
+)
 from flax_extra.optimizer._structures import Matrix, Structure
 
+T = TypeVar("T")
 Structures = tuple[Structure, Structure]
 
 # A refresh holds about this many arrays of a factor's size at once.
 _WORKING_COPIES = 6
 # Beyond this a product of two dense factors takes minutes, however much memory there is.
 _MAX_ENTRIES = 2**30
+_NEGLIGIBLE_ENTRIES = 2**20
 
 
 class Factors(NamedTuple):
@@ -43,11 +51,19 @@ class Rates(NamedTuple):
     averaged: bool  # Whether the loss is a mean.
 
 
-def over_stack(fn: Callable[..., Any], layout: Layout) -> Callable[..., Any]:
+def over_stack(fn: Callable[..., Any], n_stacked: int) -> Callable[..., Any]:
     """Turns a function of one layer into a function of each layer in a stack."""
-    for _ in range(layout.n_stacked):
+    for _ in range(n_stacked):
         fn = jax.vmap(fn)
     return fn
+
+
+def when(condition: Any, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
+    """`lax.cond`, which outside `jit` would compile both branches again at every step."""
+    if isinstance(condition, jax.core.Tracer):
+        result: T = jax.lax.cond(condition, then, otherwise)
+        return result
+    return then() if condition else otherwise()
 
 
 def allocate(layer: Layer, layout: Layout | None, structures: Structures, dtype: Any) -> Any:
@@ -58,7 +74,8 @@ def allocate(layer: Layer, layout: Layout | None, structures: Structures, dtype:
     """
     layouts = possible_layouts(layer) if layout is None else [layout]
     sizes = {each: _n_entries(layer, each, structures) for each in layouts}
-    room = max(size for size in sizes.values() if size <= _likely_size(layer, sizes))
+    limit = _likely_size(layer, sizes)
+    room = max(size for size in sizes.values() if size <= limit)
     _check_fits(layer, room, dtype)
     if len(layouts) == 1:
         return _initial(layer, layouts[0], structures, dtype)
@@ -102,18 +119,20 @@ def _n_entries(layer: Layer, layout: Layout, structures: Structures) -> int:
 
 def _likely_size(layer: Layer, sizes: dict[Layout, int]) -> int:
     """The size above which a layout is more likely a misreading of the shape than a real layer."""
-    in_proportion = max(16 * math.prod(layer.shape), min(sizes.values()))
     as_convolution = sizes.get(Layout(0, len(layer.shape) - 1), 0)
-    if looks_like_convolution(layer) and as_convolution <= _MAX_ENTRIES:
-        in_proportion = max(in_proportion, as_convolution)
-    return max(in_proportion, 2**18)
+    if is_named_convolution(layer) and as_convolution:
+        return 2 * as_convolution  # Which a stack of convolutions fits in too.
+    in_proportion = max(16 * math.prod(layer.shape), min(sizes.values()), _NEGLIGIBLE_ENTRIES)
+    if looks_like_convolution(layer) and len(layer.shape) > 3:
+        return max(in_proportion, as_convolution)
+    return in_proportion
 
 
 def _check_fits(layer: Layer, n_entries: int, dtype: Any) -> None:
     needed = _WORKING_COPIES * n_entries * max(jnp.dtype(dtype).itemsize, 4)
     if n_entries > _MAX_ENTRIES or needed > _device_bytes():
         raise ValueError(
-            f"the factors of {layer.name} {layer.shape} are too large to fit: refreshing them needs "
+            f"the factors of {layer.name} {layer.shape} are too large to fit: a refresh needs "
             f"about {needed / 1e9:,.0f} GB. Use a sparser structure on its large side, such as "
             "structures=('diagonal', 'diagonal'), in a group of its own if need be"
         )
@@ -140,14 +159,13 @@ class _Side(NamedTuple):
     """What a refresh needs of one factor, `F`."""
 
     structure: Structure
+    dim: int
     identity: Matrix
     curvature: Matrix
     square: Matrix  # The projection of F'F.
 
     def mean_diagonal(self, matrix: Matrix) -> jax.Array:
-        pairs = zip(jax.tree.leaves(self.identity), jax.tree.leaves(matrix), strict=True)
-        count = sum(ones.sum() for ones in jax.tree.leaves(self.identity))
-        return jnp.divide(sum((ones * leaf).sum() for ones, leaf in pairs), count)
+        return self.structure.mean_diagonal(matrix, self.dim)
 
 
 def refresh(
@@ -171,7 +189,7 @@ def refresh(
 def _side(structure: Structure, dim: int, factor: Matrix, curvature: Matrix) -> _Side:
     dtype = jax.tree.leaves(factor)[0].dtype
     square = structure.weighted_gram(factor, jnp.ones(dim, dtype))
-    return _Side(structure, structure.identity(dim, dtype), curvature, square)
+    return _Side(structure, dim, structure.identity(dim, dtype), curvature, square)
 
 
 def _step(

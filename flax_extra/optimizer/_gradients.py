@@ -1,5 +1,6 @@
 """One backward pass that gives an optimizer all that it needs."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from jax import lax
 from flax_extra import _checks, _jaxpr
 from flax_extra.optimizer import _statistics, _taps, _uses
 from flax_extra.optimizer._curvature import Curvature, weigh
+from flax_extra.optimizer._diagnosis import check_uses
 from flax_extra.optimizer._layers import Layer, leaves_by_name
 from flax_extra.optimizer._loss_scale import find_loss_scale, scale_loss
 from flax_extra.optimizer._singd import SINGDState
@@ -124,22 +126,37 @@ def _with_curvature(
 ) -> tuple[_Result, Any, Curvature]:
     leaves, structure = leaves_by_name(params), jax.tree.structure(params)
     layers = _layers_of(groups, leaves)
-    jaxpr, rebuild = _jaxpr.trace(lambda *flat: run(structure.unflatten(flat)), *leaves.values())
+    jaxpr, rebuild = _jaxpr.trace(
+        lambda *flat: run(jax.tree.unflatten(structure, flat)), *leaves.values()
+    )
     found = _uses.survey(jaxpr, list(leaves), layers)
-    rules = {use.site: _taps.rule(use) for use in found.uses}
-    blanks = _varying({use.site: _taps.blank(use) for use in found.uses}, axis_name)
-
-    def tapped(inputs: Any) -> Any:
-        return rebuild(_jaxpr.evaluate(jaxpr, jax.tree.leaves(inputs[0]), rules, inputs[1]))
-
-    result, (grads, recordings) = _differentiate(tapped, (params, blanks), opt_state)
     loss_scale = find_loss_scale(opt_state)
     scale = 1.0 if loss_scale is None else loss_scale.scale
+    probes = _probes(groups, found.uses, scale)
+    dummies = _varying({site: probe.dummy for site, probe in probes.items()}, axis_name)
+
+    def run_tapped(inputs: Any) -> Any:
+        return rebuild(_taps.evaluate(jaxpr, jax.tree.leaves(inputs[0]), probes, inputs[1]))
+
+    result, (grads, tapped) = _differentiate(run_tapped, (params, dummies), opt_state)
     curvature: Curvature = {}
     for group in groups:
-        _statistics.check_uses(group.plan, found, weighted=result.weight is not None)
-        curvature |= _statistics.measure(group, found.uses, recordings, scale, result.weight)
+        check_uses(group.plan, found, weighted=result.weight is not None)
+        curvature |= _statistics.measure(group, found.uses, tapped, scale, result.weight)
     return result, grads, curvature
+
+
+def _probes(
+    groups: Sequence[SINGDState], uses: Sequence[_uses.Use], scale: Any
+) -> dict[_jaxpr.Site, _taps.Probe]:
+    owners = {name: group for group in groups for name in group.factors}
+    n_layers = Counter(use.site for use in uses)
+    return {
+        use.site: _statistics.probe(
+            owners[use.layer.name], use, scale, shared=n_layers[use.site] > 1
+        )
+        for use in uses
+    }
 
 
 def _layers_of(groups: Sequence[SINGDState], leaves: dict[str, Any]) -> dict[str, Layer]:

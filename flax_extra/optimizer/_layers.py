@@ -9,6 +9,8 @@ import jax.numpy as jnp
 
 Shape = tuple[int, ...]
 _LARGEST_WINDOW = 11
+_ATTENTION_NAMES = ("query", "key", "value", "out")
+_DENSE_WORDS = ("dense", "linear", "einsum")
 
 
 class Layer(NamedTuple):
@@ -70,7 +72,7 @@ class Layout(NamedTuple):
         return arrays
 
 
-def path_name(path: jax.tree_util.KeyPath) -> str:
+def path_name(path: tuple[Any, ...]) -> str:
     """A leaf's path as `Dense_0/kernel`, without the box that Flax may have put around it."""
     if path and getattr(path[-1], "name", None) in ("value", "raw_value"):
         path = path[:-1]
@@ -113,21 +115,29 @@ def possible_layouts(layer: Layer) -> list[Layout]:
     return [layout for layout in layouts if layout.suits(layer)]
 
 
+def is_possible(layout: Layout, layer: Layer) -> bool:
+    return layout._replace(convolution=False) in possible_layouts(layer)
+
+
+def is_named_convolution(layer: Layer) -> bool:
+    return "conv" in _module_name(layer)
+
+
 def looks_like_convolution(layer: Layer) -> bool:
     """A guess from the shapes and, where they leave it open, from the name of the module."""
-    rank = len(layer.shape)
+    rank, module = len(layer.shape), _module_name(layer)
     if rank < 3 or _is_embedding(layer):
         return False
-    *parents, module, _ = ["", "", *layer.name.lower().split("/")]
-    if "conv" in module:
+    if is_named_convolution(layer):
         return True
-    if Layout(0, rank - 1) not in possible_layouts(layer):
+    if module in _ATTENTION_NAMES or any(word in module for word in _DENSE_WORDS):
         return False
-    if module in ("query", "key", "value", "out") and rank == 3:
-        return False
-    if any(word in module for word in ("dense", "linear", "einsum")) or "attention" in parents[-1]:
-        return False
-    return layer.bias is not None or max(layer.shape[:-2]) <= _LARGEST_WINDOW
+    windowed = layer.bias is not None or max(layer.shape[:-2]) <= _LARGEST_WINDOW
+    return windowed and Layout(0, rank - 1) in possible_layouts(layer)
+
+
+def _module_name(layer: Layer) -> str:
+    return layer.name.rpartition("/")[0].rpartition("/")[2].lower()
 
 
 def _is_embedding(layer: Layer) -> bool:

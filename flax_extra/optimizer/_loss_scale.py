@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from flax_extra import _checks
@@ -105,7 +106,11 @@ def static_loss_scale(
 def scale_loss(loss: jax.Array, opt_state: optax.OptState) -> jax.Array:
     """Multiplies a loss by the optimizer's loss scale, if it has one, for use with `jax.grad`."""
     state = find_loss_scale(opt_state)
-    return loss if state is None else loss * jnp.asarray(state.scale)
+    if state is None:
+        return loss
+    if not isinstance(state.futile_skips, jax.core.Tracer):
+        raise_if_stuck(state)
+    return loss * jnp.asarray(state.scale)
 
 
 def did_update(opt_state: optax.OptState) -> jax.Array:
@@ -120,7 +125,8 @@ def did_update(opt_state: optax.OptState) -> jax.Array:
 def raise_if_stuck(opt_state: optax.OptState) -> None:
     """Raises a `ValueError` if the loss scale keeps skipping steps, with no scale left to try.
 
-    It waits for the device, so call it outside `jit`, and only now and then.
+    `TrainLoop` and a step that is not compiled check this by themselves. A compiled step cannot
+    without making every step wait for the host, so call this outside it, now and then.
     """
     state = find_loss_scale(opt_state)
     if state is not None:
@@ -159,7 +165,7 @@ def _raise_if_futile(futile_skips: Any, scale: Any) -> None:
 
 
 def _check_scale(name: str, scale: float) -> None:
-    limits = jnp.finfo(jnp.float32)
+    limits = np.finfo(np.float32)
     low, high = float(limits.tiny), float(limits.max)
     _ranges.check(name, scale, "that is positive and fits float32", lambda x: low <= x <= high)
 

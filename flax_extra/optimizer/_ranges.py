@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 
 def check(name: str, value: Any, wanted: str, accepts: Callable[[float], bool]) -> None:
@@ -24,13 +25,13 @@ def non_negative(name: str, value: Any) -> None:
 
 
 def fraction(name: str, value: Any) -> None:
-    check(name, value, "from 0 up to, but not including, 1", lambda number: 0 <= number < 1)
+    check(name, value, "from 0 to 1", lambda number: 0 <= number <= 1)
 
 
 def rate(name: str, value: Any) -> None:
     """Checks a number, or the first value of a schedule."""
     if callable(value):
         with jax.ensure_compile_time_eval():
-            non_negative(f"{name} at step 0", value(jax.numpy.zeros((), "int32")))
+            non_negative(f"{name} at step 0", value(jnp.zeros((), jnp.int32)))
     else:
         non_negative(name, value)

@@ -51,6 +51,11 @@ class SINGDState:
     factors: dict[str, Any]
     plan: Plan = struct.field(pytree_node=False)
 
+    @property
+    def is_refreshing(self) -> jax.Array | bool:
+        """`refreshes`, but known at compile time where every step does."""
+        return self.plan.always_refreshes or self.refreshes
+
 
 def load_factors(state: SINGDState, layer: Layer, layout: Layout) -> _factors.Factors:
     stored = state.factors[layer.name]
@@ -162,13 +167,14 @@ def scale_by_singd(
     _ranges.rate("lr_cov", lr_cov)
     _checks.one_of("kfac_approx", kfac_approx, ("expand", "reduce"))
     _checks.one_of("loss_average", loss_average, ("batch", "batch+sequence", None))
-    injected = isinstance(update_every, jax.Array)
-    always = not injected and _checks.whole_number("update_every", update_every) == 1
+    always = _is_every_step(update_every)
     pair = as_structures(structures)
     if preconditioner_dtype is not None:
         preconditioner_dtype = precision._floating_dtype(
             "preconditioner_dtype", preconditioner_dtype
         )
+
+    warn_of_others = functools.cache(_warn_of_others)  # A loop may call `init` several times.
 
     def init(params: optax.Params) -> SINGDState:
         leaves = leaves_by_name(params)
@@ -179,7 +185,7 @@ def scale_by_singd(
             dtype = jnp.promote_types(leaves[layer.name].dtype, jnp.float32)
             dtype = dtype if preconditioner_dtype is None else jnp.dtype(preconditioner_dtype)
             factors[layer.name] = _factors.allocate(layer, layouts.get(layer.name), pair, dtype)
-        _warn_of_others(leaves, layers)
+        warn_of_others(_others(leaves, layers))
         plan = Plan(layers, tuple(layouts.items()), pair, kfac_approx, loss_average, always)
         return SINGDState(jnp.zeros((), jnp.int32), jnp.array(True), factors, plan)
 
@@ -203,6 +209,13 @@ def scale_by_singd(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+def _is_every_step(update_every: Any) -> bool:
+    if isinstance(update_every, jax.Array):  # It was injected, and may change from step to step.
+        _ranges.check("update_every", update_every, "of at least 1", lambda steps: steps >= 1)
+        return False
+    return _checks.whole_number("update_every", update_every) == 1
+
+
 def _declared_layouts(
     kernel_axes: Mapping[str, tuple[int, int]], layers: Sequence[Layer]
 ) -> dict[str, Layout]:
@@ -215,9 +228,13 @@ def _declared_layouts(
     return layouts
 
 
-def _warn_of_others(leaves: Mapping[str, Any], layers: Sequence[Layer]) -> None:
+def _others(leaves: Mapping[str, Any], layers: Sequence[Layer]) -> tuple[str, ...]:
     covered = {name for layer in layers for name in (layer.name, layer.bias)}
-    if others := [name for name in leaves if name not in covered]:
+    return tuple(name for name in leaves if name not in covered)
+
+
+def _warn_of_others(others: tuple[str, ...]) -> None:
+    if others:
         listed = ", ".join(others[:6]) + (f" and {len(others) - 6} more" if others[6:] else "")
         warnings.warn(
             f"SINGD cannot precondition {listed}, and trains them with plain momentum. To give "
@@ -244,16 +261,13 @@ def _refreshed(
         stored = dict(state.factors)
         for layer, statistics in seen.items():
             layout = statistics.layout
-            dims = layout.sizes(layer)[1:]
+            old, dims = load_factors(state, layer, layout), layout.sizes(layer)[1:]
             step = functools.partial(_factors.refresh, state.plan.structures, dims, rates)
-            new = _factors.over_stack(step, layout)(load_factors(state, layer, layout), statistics)
+            new = _factors.over_stack(step, layout.n_stacked)(old, statistics)
             stored[layer.name] = _factors.store(new, like=stored[layer.name])
         return stored
 
-    if state.plan.always_refreshes:
-        return refresh_all()
-    factors: dict[str, Any] = jax.lax.cond(state.refreshes, refresh_all, lambda: state.factors)
-    return factors
+    return _factors.when(state.is_refreshing, refresh_all, lambda: state.factors)
 
 
 def _preconditioned(updates: Any, state: SINGDState, seen: Mapping[Layer, Statistics]) -> Any:
@@ -264,7 +278,7 @@ def _preconditioned(updates: Any, state: SINGDState, seen: Mapping[Layer, Statis
         factors = load_factors(state, layer, layout)
         matrix = layout.to_matrix(grads[layer.name], grads[layer.bias] if layer.bias else None)
         matrix = matrix.astype(jnp.result_type(matrix, *jax.tree.leaves(factors)))
-        matrix = _factors.over_stack(precondition, layout)(factors, matrix)
+        matrix = _factors.over_stack(precondition, layout.n_stacked)(factors, matrix)
         for name, grad in layout.from_matrix(matrix, layer).items():
             grads[name] = grad.astype(grads[name].dtype)
     return jax.tree.unflatten(jax.tree.structure(updates), list(grads.values()))

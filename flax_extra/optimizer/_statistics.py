@@ -1,9 +1,9 @@
 """Turns what the taps recorded into each layer's structured statistics."""
 
+import dataclasses
 import functools
-import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,76 +12,92 @@ import optax
 from flax_extra._jaxpr import Site
 from flax_extra.optimizer import _taps
 from flax_extra.optimizer._curvature import Curvature, Statistics
-from flax_extra.optimizer._factors import Factors, over_stack
+from flax_extra.optimizer._factors import Factors, over_stack, when
 from flax_extra.optimizer._singd import Plan, SINGDState, load_factors
 from flax_extra.optimizer._structures import Matrix, Structure
-from flax_extra.optimizer._uses import Survey, Use
+from flax_extra.optimizer._uses import Use
+
+
+class _Context(NamedTuple):
+    """The arrays that turn a recording into statistics."""
+
+    factors: Factors
+    scale: Any
+    refreshes: Any
+
+
+def probe(state: SINGDState, use: Use, scale: Any, *, shared: bool) -> _taps.Probe:
+    """What to tap a use with. `shared` says that the equation serves other layers too.
+
+    Most taps keep their recording, so that all time steps go into one large product. A scan over
+    layers sums up each layer at once, or the recordings would undo what `remat` saves there.
+    """
+    if shared or not use.loops or not all(loop.over_layers for loop in use.loops):
+        return _taps.recorder(use)
+
+    def summarise(context: _Context, recording: _taps.Recording) -> Statistics:
+        compute = functools.partial(_summarise, plan, use._replace(loops=()), context, recording)
+        return _or_zeros(plan.always_refreshes or context.refreshes, compute)
+
+    plan, context = state.plan, _context(state, use, scale)
+    shapes = jax.eval_shape(lambda: _summarise(plan, use, context, _taps.blank(use)))
+    lengths = [loop.length for loop in use.loops]
+    scale, refreshes = (jnp.broadcast_to(x, lengths) for x in (scale, state.refreshes))
+    return _taps.Probe(use, summarise, _zeros(shapes), _Context(context.factors, scale, refreshes))
 
 
 def measure(
-    state: SINGDState,
-    uses: Sequence[Use],
-    recordings: Mapping[Site, _taps.Recording],
-    scale: Any,
-    weight: Any,
+    state: SINGDState, uses: Sequence[Use], tapped: Mapping[Site, Any], scale: Any, weight: Any
 ) -> Curvature:
-    """The curvature of one SINGD's layers. Between refreshes it is zero, and costs nothing.
+    """The curvature of one SINGD's layers. Between refreshes it is zero, and is not computed.
 
     Args:
         state: Holds the layers and their factors.
         uses: The uses of all layers.
-        recordings: What the taps recorded at each use.
+        tapped: What the tap at each use returned.
         scale: What the loss was multiplied by.
         weight: The number of terms in the loss, if the loss gave it.
     """
-    curvature: Curvature = {}
+
+    def of_use(use: Use) -> Statistics:
+        if isinstance(returned := tapped[use.site], Statistics):
+            return returned
+        return _summarise(state.plan, use, _context(state, use, scale), returned)
+
+    def of_layer(own: Sequence[Use]) -> Statistics:
+        total: Statistics = functools.reduce(optax.tree.add, map(of_use, own))
+        if weight is None and state.plan.loss_average == "batch+sequence":
+            return total
+        n_terms = max(map(_taps.n_examples, own)) if weight is None else weight
+        return dataclasses.replace(total, n_terms=jnp.full_like(total.n_terms, n_terms))
+
+    curvature: Curvature = dict.fromkeys(state.factors)
     for layer in state.plan.layers:
-        own = [use for use in uses if use.layer == layer]
-        compute = functools.partial(_of_layer, state, own, recordings, scale, weight)
-        if not own:
-            curvature[layer.name] = None
-        elif state.plan.always_refreshes:
-            curvature[layer.name] = compute()
-        else:
+        if own := [use for use in uses if use.layer == layer]:
             # One branch for each layer lets its recording go as soon as it has been read.
-            curvature[layer.name] = _if(state.refreshes, compute)
+            curvature[layer.name] = _or_zeros(state.is_refreshing, functools.partial(of_layer, own))
     return curvature
 
 
-def _if(condition: jax.Array, compute: Any) -> Any:
-    compute = jax.jit(compute)  # So that finding its shapes does not trace it a second time.
-    shapes = compute.eval_shape()
-
-    def zeros(shape: Any) -> jax.Array:
-        return jnp.zeros(shape.shape, shape.dtype)
-
-    return jax.lax.cond(condition, compute, lambda: jax.tree.map(zeros, shapes))
+def _context(state: SINGDState, use: Use, scale: Any) -> _Context:
+    return _Context(load_factors(state, use.layer, use.layout), scale, state.refreshes)
 
 
-def _of_layer(
-    state: SINGDState,
-    uses: Sequence[Use],
-    recordings: Mapping[Site, _taps.Recording],
-    scale: Any,
-    weight: Any,
-) -> Statistics:
-    layout = uses[0].layout
-    factors = load_factors(state, uses[0].layer, layout)
-    dtype = jax.tree.leaves(factors)[0].dtype
-    parts = []
-    for use in uses:
-        # Widen, then unscale, then square: any other order overflows or underflows in float16.
-        inputs, grads, live = optax.tree.cast(recordings[use.site], dtype)
-        recording = _taps.arranged(use, _taps.Recording(inputs, grads / scale, live))
-        parts.append(
-            over_stack(functools.partial(_of_use, state.plan, use), layout)(factors, recording)
-        )
-    total: Statistics = functools.reduce(optax.tree.add, parts)
-    if weight is None and state.plan.loss_average == "batch+sequence":
-        return total
-    n_terms = max(map(_n_examples, uses)) if weight is None else weight
-    n_terms = jnp.full_like(total.n_terms, n_terms)
-    return Statistics(total.inputs, total.outputs, total.n_rows, n_terms, layout)
+def _or_zeros(condition: Any, compute: Callable[[], Statistics]) -> Statistics:
+    return when(condition, compute, lambda: _zeros(jax.eval_shape(compute)))
+
+
+def _zeros(shapes: Any) -> Any:
+    return jax.tree.map(jnp.zeros_like, shapes)
+
+
+def _summarise(plan: Plan, use: Use, context: _Context, recording: _taps.Recording) -> Statistics:
+    # Widen, then unscale, then square: any other order overflows or underflows in float16.
+    inputs, grads, live = optax.tree.cast(recording, jax.tree.leaves(context.factors)[0].dtype)
+    recording = _taps.arranged(use, _taps.Recording(inputs, grads / context.scale, live))
+    of_stack = over_stack(functools.partial(_of_use, plan, use), use.n_stacked)
+    statistics: Statistics = of_stack(context.factors, recording)
+    return statistics
 
 
 def _of_use(plan: Plan, use: Use, factors: Factors, recording: _taps.Recording) -> Statistics:
@@ -120,51 +136,3 @@ def _of_indices(
     if use.layer.bias:
         sums = sums.at[:, -1].set(live.sum((0, 2, 3)))
     return structure.gram_of_product(sums / jnp.maximum(live.sum((0, 2)), 1), factor)
-
-
-def _n_examples(use: Use) -> int:
-    shapes = jax.eval_shape(lambda: _taps.arranged(use, _taps.blank(use)))
-    return int(shapes.live.shape[-3])
-
-
-def check_uses(plan: Plan, found: Survey, *, weighted: bool) -> None:
-    """Says where the computation is not what SINGD's options and state assume."""
-    uses = [use for use in found.uses if use.layer in plan.layers]
-    seen = {use.layer: use.layout for use in uses}
-    declared = dict(plan.layouts)
-    for layer, layout in seen.items():
-        if declared.get(layer.name, layout)[:2] != layout[:2]:
-            raise ValueError(
-                f"kernel_axes gives {declared[layer.name][:2]} for {layer.name}, but the model "
-                f"uses it as {layout[:2]}: pass that"
-            )
-    if unseen := [layer.name for layer in plan.layers if layer not in seen]:
-        warnings.warn(
-            f"SINGD finds no matrix product, convolution or look-up that uses {', '.join(unseen)} "
-            "as a layer does, and trains them with plain momentum. Such a kernel is unused, "
-            "altered before its use, or inside a custom_vjp or custom_jvp",
-            stacklevel=2,
-        )
-    if tied := [layer.name for layer in seen if layer in found.hidden]:
-        warnings.warn(
-            f"SINGD sees only part of the curvature of {', '.join(tied)}: the weight is tied to a "
-            "second use, such as a transposed one. Its gradient is complete. Untie it, or give "
-            "it another optimizer with optax.partition",
-            stacklevel=2,
-        )
-    if (plan.loss_average == "batch" and not weighted) or plan.kfac_approx == "reduce":
-        _check_batch_axes(uses)
-
-
-def _check_batch_axes(uses: Sequence[Use]) -> None:
-    # A table of positions is looked up without a batch axis, and rightly so.
-    products = (use for use in uses if use.eqn.primitive.name != "gather")
-    sizes = {_n_examples(use): use.layer.name for use in products}
-    if len(sizes) > 1:
-        listed = ", ".join(f"{size} at {name}" for size, name in sizes.items())
-        warnings.warn(
-            f"SINGD takes axis 0 of each layer's input for the batch, but its size is {listed}. "
-            "Keep the batch on axis 0, or use loss_average='batch+sequence' with "
-            "kfac_approx='expand', which need no batch axis",
-            stacklevel=2,
-        )

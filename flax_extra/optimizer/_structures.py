@@ -51,6 +51,13 @@ class Structure(abc.ABC):
         """
         return self.gram(self.apply(jnp.diag(jnp.sqrt(weights)), matrix))
 
+    def mean_diagonal(self, matrix: Matrix, dim: int) -> jax.Array:
+        """Returns the mean of the diagonal."""
+        leaves = jax.tree.leaves(matrix)
+        ones = jax.tree.leaves(self.identity(dim, leaves[0].dtype))
+        total = sum((one * leaf).sum() for one, leaf in zip(ones, leaves, strict=True))
+        return jnp.divide(total, sum(one.sum() for one in ones))
+
 
 @dataclass(frozen=True)
 class Dense(Structure):
@@ -76,6 +83,9 @@ class Dense(Structure):
 
     def weighted_gram(self, matrix: Matrix, weights: jax.Array) -> Matrix:
         return (matrix.T * weights) @ matrix
+
+    def mean_diagonal(self, matrix: Matrix, dim: int) -> jax.Array:
+        return jnp.mean(matrix.ravel()[:: dim + 1])
 
 
 @dataclass(frozen=True)
@@ -103,7 +113,7 @@ class Diagonal(Structure):
 
 @dataclass(frozen=True)
 class BlockDiagonal(Structure):
-    """Square blocks along the diagonal, stacked. Zeros fill out the last, so all multiply at once."""
+    """Square blocks on the diagonal, stacked. Zeros fill the last, so all multiply at once."""
 
     block: int
 

@@ -6,7 +6,7 @@ recording as that argument's gradient, so JAX carries it out of scans, branches 
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -26,10 +26,26 @@ class Recording(NamedTuple):
     live: jax.Array
 
 
+class Probe(NamedTuple):
+    """What a tap is given. Its arrays have a leading axis for each scan around the tap.
+
+    Attributes:
+        use: Where the tap is.
+        summarise: Turns the context and one call's recording into what the tap returns.
+        dummy: Zeros in the shape of that.
+        context: The arrays that `summarise` needs.
+    """
+
+    use: Use
+    summarise: Callable[[Any, Recording], Any]
+    dummy: Any
+    context: Any = None
+
+
 def blank(use: Use) -> Recording:
-    """The dummy argument of a use's tap, with a leading axis for each scan around it."""
+    """Zeros in the shape of the recording of all of a use's calls."""
     loops = tuple(loop.length for loop in use.loops)
-    inputs, outputs = use.eqn.invars[1 - use.operand].aval, use.eqn.outvars[0].aval
+    inputs, outputs = map(_jaxpr.type_of, (use.eqn.invars[1 - use.operand], use.eqn.outvars[0]))
     return Recording(
         jnp.zeros(loops + inputs.shape, _differentiable(inputs.dtype)),
         jnp.zeros(loops + outputs.shape, outputs.dtype),
@@ -37,14 +53,21 @@ def blank(use: Use) -> Recording:
     )
 
 
-def rule(use: Use) -> _jaxpr.Rule:
-    """The use's equation with a tap on its result."""
+def recorder(use: Use) -> Probe:
+    """A probe that returns the recording as it is."""
+    return Probe(use, lambda _, recording: recording, blank(use))
 
-    def tapped(eqn: JaxprEqn, left: Any, right: Any, dummy: Recording) -> list[jax.Array]:
-        inputs = jnp.asarray(left if use.operand else right).astype(dummy.inputs.dtype)
-        return [_tap(_jaxpr.bind(eqn, left, right)[0], lax.stop_gradient(inputs), dummy)]
 
-    return tapped
+def evaluate(
+    jaxpr: Any,
+    args: Sequence[Any],
+    probes: Mapping[_jaxpr.Site, Probe],
+    dummies: Mapping[_jaxpr.Site, Any],
+) -> list[Any]:
+    """Evaluates a jaxpr with a tap for each probe. Differentiate it with respect to `dummies`."""
+    rules = {site: functools.partial(_tapped, probe) for site, probe in probes.items()}
+    extras = {site: (dummies[site], probe.context) for site, probe in probes.items()}
+    return _jaxpr.evaluate(jaxpr, args, rules, extras)
 
 
 def _differentiable(dtype: Any) -> Any:
@@ -52,15 +75,28 @@ def _differentiable(dtype: Any) -> Any:
     return dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.float32
 
 
-@jax.custom_vjp
-def _tap(outputs: jax.Array, inputs: jax.Array, dummy: Recording) -> jax.Array:
+def _tapped(probe: Probe, eqn: JaxprEqn, left: Any, right: Any, extra: Any) -> list[jax.Array]:
+    inputs = jnp.asarray(left if probe.use.operand else right)
+    inputs = lax.stop_gradient(inputs.astype(_differentiable(inputs.dtype)))
+    return [_tap(probe.summarise, _jaxpr.bind(eqn, left, right)[0], inputs, *extra)]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _tap(summarise: Any, outputs: jax.Array, inputs: jax.Array, dummy: Any, context: Any) -> Any:
     return outputs
 
 
-_tap.defvjp(
-    lambda outputs, inputs, dummy: (outputs, (inputs, dummy.live)),
-    lambda saved, grads: (grads, None, Recording(saved[0], grads, jnp.ones_like(saved[1]))),
-)
+def _tap_forward(summarise: Any, outputs: Any, inputs: Any, dummy: Any, context: Any) -> Any:
+    return outputs, (inputs, context)
+
+
+def _tap_backward(summarise: Any, saved: Any, grads: jax.Array) -> tuple[Any, ...]:
+    inputs, context = saved
+    live = jnp.ones_like(grads, jnp.float32, shape=())
+    return grads, None, summarise(context, Recording(inputs, grads, live)), None
+
+
+_tap.defvjp(_tap_forward, _tap_backward)
 
 
 def arranged(use: Use, recording: Recording) -> Recording:
@@ -76,9 +112,14 @@ def arranged(use: Use, recording: Recording) -> Recording:
 
     def merge_calls(array: jax.Array) -> jax.Array:
         array = jnp.moveaxis(array, calls, range(-3 - len(calls), -3))
-        return array.reshape(*array.shape[: use.layout.n_stacked], -1, *array.shape[-3:])
+        return array.reshape(*array.shape[: use.n_stacked], -1, *array.shape[-3:])
 
     return Recording(*map(merge_calls, arrange(recording)))
+
+
+def n_examples(use: Use) -> int:
+    """The size of the first axis of the use's inputs that is neither features nor a stack."""
+    return int(jax.eval_shape(lambda: arranged(use, blank(use))).live.shape[-3])
 
 
 def _arranged_call(use: Use, recording: Recording) -> Recording:

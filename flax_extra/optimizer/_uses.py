@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import JaxprEqn, Literal
 
 from flax_extra import _jaxpr
-from flax_extra.optimizer._layers import Layer, Layout
+from flax_extra.optimizer._layers import Layer, Layout, is_possible
 
 _KEEPS_VALUE = frozenset(
     {
@@ -51,6 +51,11 @@ class Use(NamedTuple):
     axes: tuple[int, ...]
     columns: tuple[int, int] | None
     loops: tuple[Loop, ...]
+
+    @property
+    def n_stacked(self) -> int:
+        """The axes of stacked layers that the equation and `loops` span between them."""
+        return self.layout.n_stacked - min(self.axes) + sum(loop.over_layers for loop in self.loops)
 
 
 class _Origin(NamedTuple):
@@ -99,7 +104,9 @@ class Survey:
         if name in ("dot_general", "conv_general_dilated", "gather"):
             for position, origins in enumerate(operands):
                 for origin in origins:
-                    self._record(origin, eqn, position, site, lengths)
+                    # A product of two kernels has no inputs to measure.
+                    held = origin.altered() if all(operands) else origin
+                    self._record(held, eqn, position, site, lengths)
         elif name == "scan":
             inside = _entering_scan(eqn, operands, len(lengths))
             self.walk(bodies[0], inside, (*site, 0), (*lengths, eqn.params["length"]))
@@ -125,7 +132,7 @@ class Survey:
         layer, axes = origin.layer, origin.axes
         layout = None if axes is None else _layout(eqn, operand, axes)
         earlier = next((use.layout for use in self.uses if use.layer == layer), layout)
-        if axes is None or layout is None or layout != earlier or not layout.suits(layer):
+        if axes is None or layout is None or layout != earlier or not is_possible(layout, layer):
             self.hidden.add(layer)
             return
         loops = tuple(Loop(n, depth in origin.sliced_by) for depth, n in enumerate(lengths))
@@ -166,6 +173,8 @@ def _passed_on(eqn: JaxprEqn, operands: list[_Origins]) -> _Origins:
     name = eqn.primitive.name
     if name in _KEEPS_VALUE:
         return operands[0]
+    if name == "stop_gradient":
+        return ()
     if name == "transpose":
         order = eqn.params["permutation"]
         return tuple(
@@ -175,17 +184,21 @@ def _passed_on(eqn: JaxprEqn, operands: list[_Origins]) -> _Origins:
     if name == "concatenate":
         return _joined(eqn, operands)
     # A scaled or reshaped kernel is still followed, to notice a tie. A sum over it is not.
-    size = getattr(eqn.outvars[0].aval, "size", 0) if eqn.outvars else 0
+    size = _size(eqn.outvars[0]) if eqn.outvars else 0
     pairs = zip(eqn.invars, operands, strict=True)
-    kept = (origin for atom, origins in pairs for origin in origins if atom.aval.size == size)
+    kept = (origin for atom, origins in pairs for origin in origins if _size(atom) == size)
     return tuple({origin.altered(): None for origin in kept})
+
+
+def _size(atom: Any) -> int:
+    return getattr(_jaxpr.type_of(atom), "size", 0)
 
 
 def _joined(eqn: JaxprEqn, operands: list[_Origins]) -> _Origins:
     """Kernels side by side, as a recurrent cell puts its gates, each keep a range of columns."""
     axis, start, joined = eqn.params["dimension"], 0, []
     for atom, origins in zip(eqn.invars, operands, strict=True):
-        width = atom.aval.shape[axis]
+        width = _jaxpr.type_of(atom).shape[axis]
         for origin in origins:
             if origin.axes and origin.axes[axis] == len(origin.layer.shape) - 1:
                 low, high = origin.columns or (0, width)
@@ -214,6 +227,6 @@ def _layout(eqn: JaxprEqn, operand: int, axes: tuple[int, ...]) -> Layout | None
     whole_rows = (
         (operand, axes) == (0, (first, first + 1))
         and tuple(numbers.start_index_map) == tuple(numbers.collapsed_slice_dims) == (0,)
-        and tuple(eqn.params["slice_sizes"]) == (1, eqn.invars[0].aval.shape[1])
+        and tuple(eqn.params["slice_sizes"]) == (1, _jaxpr.type_of(eqn.invars[0]).shape[1])
     )
     return Layout(first, 1) if whole_rows else None

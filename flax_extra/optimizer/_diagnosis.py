@@ -1,0 +1,51 @@
+"""Says where a loss's computation is not what SINGD's options and state assume."""
+
+import warnings
+from collections.abc import Sequence
+
+from flax_extra.optimizer import _taps
+from flax_extra.optimizer._singd import Plan
+from flax_extra.optimizer._uses import Survey, Use
+
+
+def check_uses(plan: Plan, found: Survey, *, weighted: bool) -> None:
+    """Raises where a step would be wrong, and warns where it would be less than SINGD."""
+    uses = [use for use in found.uses if use.layer in plan.layers]
+    seen = {use.layer: use.layout for use in uses}
+    declared = dict(plan.layouts)
+    for layer, layout in seen.items():
+        if declared.get(layer.name, layout)[:2] != layout[:2]:
+            raise ValueError(
+                f"kernel_axes gives {declared[layer.name][:2]} for {layer.name}, but the model "
+                f"uses it as {layout[:2]}: pass that"
+            )
+    if unseen := [layer.name for layer in plan.layers if layer not in seen]:
+        warnings.warn(
+            f"SINGD finds no matrix product, convolution or look-up that uses {', '.join(unseen)} "
+            "as a layer does, and trains them with plain momentum. Such a kernel is unused, "
+            "altered before its use, or inside a custom_vjp or custom_jvp",
+            stacklevel=2,
+        )
+    if tied := [layer.name for layer in seen if layer in found.hidden]:
+        warnings.warn(
+            f"SINGD sees only part of the curvature of {', '.join(tied)}: the weight is tied to a "
+            "second use, such as a transposed one. Its gradient is complete. Untie it, or give "
+            "it another optimizer with optax.partition",
+            stacklevel=2,
+        )
+    if (plan.loss_average == "batch" and not weighted) or plan.kfac_approx == "reduce":
+        _check_batch_axes(uses)
+
+
+def _check_batch_axes(uses: Sequence[Use]) -> None:
+    # A table of positions is looked up without a batch axis, and rightly so.
+    products = (use for use in uses if use.eqn.primitive.name != "gather")
+    sizes = {_taps.n_examples(use): use.layer.name for use in products}
+    if len(sizes) > 1:
+        listed = ", ".join(f"{size} at {name}" for size, name in sizes.items())
+        warnings.warn(
+            f"SINGD takes axis 0 of each layer's input for the batch, but its size is {listed}. "
+            "Keep the batch on axis 0, or use loss_average='batch+sequence' with "
+            "kfac_approx='expand', which need no batch axis",
+            stacklevel=2,
+        )

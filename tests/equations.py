@@ -1,0 +1,18 @@
+"""Looks inside jaxprs."""
+
+from jax.extend.core import jaxprs_in_params
+
+
+def equations(jaxpr):
+    """Every equation, at any depth."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from equations(inner)
+
+
+def product_types(jaxpr):
+    """The names of the types that matrix products and convolutions take and give."""
+    names = ("dot_general", "conv_general_dilated")
+    products = [eqn for eqn in equations(jaxpr) if eqn.primitive.name in names]
+    return {var.aval.dtype.name for eqn in products for var in (*eqn.invars, *eqn.outvars)}
