@@ -136,7 +136,7 @@ class EvalLoop:
         key = placement.put(self._key)
         in_flight: InFlight[None] = InFlight()
         totals = np.zeros((2, len(self._task.metrics)), np.float64)
-        for number, batch in self._batches(placement):
+        for number, batch in self._batches(BatchReader(placement, in_flight)):
             with explained("apply", training=False):
                 result = evaluate(variables, key, np.uint32(number), placement.put_batch(batch))
             in_flight.add(result, None)
@@ -144,8 +144,8 @@ class EvalLoop:
         rest = in_flight.finished(wait_for_all=True)
         return totals + sum(np.asarray(done, np.float64) for done, _ in rest)
 
-    def _batches(self, placement: Placement) -> Iterator[tuple[int, Batch]]:
-        reader, iterator = BatchReader(placement), iter(private_view(self._task.data))
+    def _batches(self, reader: BatchReader) -> Iterator[tuple[int, Batch]]:
+        iterator = iter(private_view(self._task.data))
         for number in itertools.islice(itertools.count(1), self._n_steps):
             batch = reader.read(iterator, number)
             if batch is None and number == 1:

@@ -1,11 +1,14 @@
 """Trains Flax NNX models, by giving them the `init` and `apply` of a Linen module."""
 
 import inspect
+import re
+import warnings
 import zlib
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
+import flax
 import jax
 import jax.numpy as jnp
 from flax import errors, nnx
@@ -18,6 +21,9 @@ from flax_extra.state import Checkpoint
 __all__ = ["Adapter", "Loss", "adapt"]
 
 _Path = tuple[str, ...]
+
+# In earlier releases, `nnx.capture` breaks a model that holds an `nnx.List`.
+_CAPTURE_WORKS = tuple(map(int, re.findall(r"\d+", flax.__version__))) >= (0, 12, 12)
 
 
 class Loss(nnx.Intermediate[Any]):
@@ -60,7 +66,7 @@ class Adapter:
 
     def variables(self, module: nnx.Module) -> dict[str, Any]:
         """Returns the variables of a module that you have, to fine-tune from as `init=`."""
-        values = _values(module)
+        values = _values(nnx.state(module))
         lasting = {p: v for p, v in values.items() if p[0] not in ("losses", "intermediates")}
         return {"params": {}, **unflatten_dict(lasting)}
 
@@ -69,6 +75,7 @@ class Adapter:
         module = self._make_model(nnx.Rngs(**{"default": default, **rngs}))
         if not isinstance(module, nnx.Module):
             raise ValueError(f"make_model must return an NNX module, but returned {module!r}")
+        _mark_arrays_as_data(module)
         return module
 
     @cached_property
@@ -105,13 +112,13 @@ class Adapter:
         rngs = rngs or ({} if training else {"params": jax.random.key(0)})
         module = self._merge(variables, rngs)
         module.train() if training else module.eval()
-        before = _values(module)
+        before = _values(nnx.state(module))
         parameters = inspect.signature(module.__call__).parameters
         extras: dict[str, Any] = switches(parameters, training=training)
         if "rngs" in parameters:
             extras["rngs"] = nnx.Rngs(**{"default": _key_for("default", (), rngs), **rngs})
-        outputs = module(*inputs, **extras | keywords)
-        mutated = _mutated(before, _values(module), mutable)
+        outputs, *sown = _capturing(module, *inputs, **extras | keywords)
+        mutated = _mutated(before, _values(nnx.state(module), *sown), mutable)
         return outputs if mutable is False else (outputs, mutated)
 
 
@@ -129,9 +136,31 @@ def adapt(make_model: Callable[[nnx.Rngs], nnx.Module]) -> Adapter:
     return Adapter(make_model)
 
 
+def _mark_arrays_as_data(module: nnx.Module) -> None:
+    """NNX takes a bare array for data, but files one that is being traced as static."""
+    for _, holder in list(nnx.iter_modules(module)):
+        for name, value in list(vars(holder).items()):
+            if isinstance(value, jax.Array):
+                setattr(holder, name, nnx.data(value))
+
+
+def _capturing(module: Any, /, *inputs: Any, **keywords: Any) -> Any:
+    """Calls a module. Returns its outputs, then any states of what it sowed."""
+    if _CAPTURE_WORKS:
+        return nnx.capture(module, *_loss_types(), nnx.Intermediate)(*inputs, **keywords)
+    with warnings.catch_warnings():  # Without `capture`, sown values land on the module.
+        warnings.filterwarnings("ignore", "Using 'Module.sow", DeprecationWarning)
+        return (module(*inputs, **keywords),)
+
+
+def _loss_types() -> tuple[type, ...]:
+    """Ours, and the one behind `self.sow("losses", ...)`."""
+    return Loss, nnx.variable_type_from_name("losses", allow_register=True)
+
+
 def _full_path(path: tuple[Any, ...], leaf: Any) -> _Path:
     """Where a leaf goes in the variables dict."""
-    if isinstance(leaf, Loss) or type(leaf).__name__ == "losses":  # The latter is the bridge's.
+    if isinstance(leaf, _loss_types()):
         collection = "losses"
     elif isinstance(leaf, nnx.Param):
         collection = "params"
@@ -146,8 +175,8 @@ def _value_of(leaf: Any) -> Any:
     return leaf.get_value() if isinstance(leaf, nnx.Variable) else leaf
 
 
-def _values(module: nnx.Module) -> dict[_Path, Any]:
-    leaves = nnx.to_flat_state(nnx.state(module))
+def _values(*states: Any) -> dict[_Path, Any]:
+    leaves = [leaf for state in states for leaf in nnx.to_flat_state(state)]
     return {
         _full_path(path, leaf): _value_of(leaf)
         for path, leaf in leaves

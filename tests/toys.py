@@ -16,7 +16,9 @@ from flax import linen as nn
 from flax_extra.training import TrainLoop, TrainTask
 
 ROOT = Path(__file__).parent.parent
-KEY = np.zeros(2, np.uint32)  # Key 0, made without starting JAX, which a distributed worker must not.
+KEY = np.zeros(
+    2, np.uint32
+)  # Key 0, made without starting JAX, which a distributed worker must not.
 LINEAR = nn.Dense(2)
 
 

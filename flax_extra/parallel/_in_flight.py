@@ -21,6 +21,11 @@ class InFlight(Generic[T]):
     def add(self, result: jax.Array, note: T) -> None:
         self._queue.append((result, note))
 
+    def wait(self) -> None:
+        """Waits until the devices are idle."""
+        for result, _ in self._queue:
+            result.block_until_ready()
+
     def finished(self, *, wait_for_all: bool = False) -> Iterator[tuple[jax.Array, T]]:
         """Waits for the oldest results until few are left, and yields them."""
         while len(self._queue) > (0 if wait_for_all else _MOST_IN_FLIGHT):

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from flax_extra.data._batch import Batch, as_batch
+from flax_extra.parallel._in_flight import InFlight
 from flax_extra.parallel._placement import Placement
 from flax_extra.parallel._processes import gather_numbers, gather_rows
 
@@ -20,8 +21,10 @@ class BatchReader:
     Each read is the one meeting of the processes in a step, so it also carries `wants_stop`.
     """
 
-    def __init__(self, placement: Placement, wants_stop: Callable[[], bool] = bool) -> None:
-        self._placement = placement
+    def __init__(
+        self, placement: Placement, in_flight: InFlight[Any], wants_stop: Callable[[], bool] = bool
+    ) -> None:
+        self._placement, self._in_flight = placement, in_flight
         self._alone = jax.process_count() == 1
         self._wants_stop, self._stop_agreed = wants_stop, False
         self._last_share: Batch | None = None
@@ -50,6 +53,8 @@ class BatchReader:
             self._last_share = self._last_share.map_rows(lambda rows: rows[:0])
         local = self._last_share
         n_rows = 0 if local is None else local.n_rows
+        # Two programs with collectives can start in either order, and then deadlock on CPUs.
+        self._in_flight.wait()
         has_share, lengths, forms, stops = gather_numbers(
             share is not None, n_rows, _form(local), self._wants_stop()
         ).T

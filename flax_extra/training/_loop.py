@@ -14,6 +14,7 @@ from flax_extra._checks import whole_number
 from flax_extra._forward import Streams, as_key
 from flax_extra.checkpoint._reader import Reader
 from flax_extra.data._batch import as_arguments
+from flax_extra.parallel._in_flight import InFlight
 from flax_extra.parallel._placement import Devices, Placement
 from flax_extra.parallel._processes import gather_bytes
 from flax_extra.parallel._shares import BatchReader
@@ -100,7 +101,10 @@ class TrainLoop:
         )
         self._announce = partial(announce, to_stdout=stdout)
         signals = self._signals = Signals()
-        self._reader = BatchReader(self._setup.placement, lambda: signals.terminating)
+        self._in_flight: InFlight[Any] = InFlight()
+        self._reader = BatchReader(
+            self._setup.placement, self._in_flight, lambda: signals.terminating
+        )
         self._feed = Feed(task.data, self._reader, self._announce)
         self._stopped = False
         params = self._start(init, as_key(rnkey), input_sample, skip_on_resume)
@@ -157,7 +161,7 @@ class TrainLoop:
         else:
             state = restored_state(self._setup, stored, target, key, inputs)
         self._run_id, self._stage_state = stored.run_id, stored.stage_state
-        self._run = Run(self._setup, jax.block_until_ready(state), step, key)
+        self._run = Run(self._setup, jax.block_until_ready(state), step, key, self._in_flight)
         if self._is_at_n_steps():
             self._feed.release(for_good=True)
         else:

@@ -30,12 +30,14 @@ class Fetched(NamedTuple):
 class Run:
     """Dispatches steps without waiting for them, and sums up each interval."""
 
-    def __init__(self, setup: Setup, state: TrainState, step: int, key: jax.Array) -> None:
+    def __init__(
+        self, setup: Setup, state: TrainState, step: int, key: jax.Array, in_flight: InFlight[Any]
+    ) -> None:
         self._program = Program.of(setup, state, key)
         self._placement, self._capacity = setup.placement, setup.n_steps_per_dispatch
         self._leaves = jax.tree.leaves(state)
         self._clock, self._tally = self._program.clock(step, key), self._program.empty_tally
-        self._in_flight: InFlight[tuple[int, list[int]]] = InFlight()
+        self._in_flight: InFlight[tuple[int, list[int]]] = in_flight  # First step, and epochs.
         self._unreported: list[tuple[int, int, list[float]]] = []
         self._last_index = 0
         self.step = self.interval_start = step

@@ -51,9 +51,11 @@ def _check_init(init: object) -> None:
 def fresh_state(setup: Setup, init: Init, key: jax.Array, inputs: Any) -> TrainState:
     """Initialises the model, or copies the user's variables, and the optimizer."""
     build, variables = _builder(setup, init)
+    placement = setup.placement
+    variables = placement.put(variables, placement.weight_shardings(variables))
     with explained("apply"):
-        state: TrainState = build(*setup.placement.put((variables, key)), inputs)
-    return setup.placement.put(state, setup.shardings(state))
+        state: TrainState = build(variables, placement.put(key), inputs)
+    return placement.put(state, setup.shardings(state))
 
 
 def restored_state(
@@ -79,8 +81,10 @@ def _builder(setup: Setup, init: Init) -> tuple[Any, Any]:
             variables = _initialise(setup, function, key, inputs)
         state = _state_of(setup, variables, key, inputs)
         # Copies, or the first step would consume the user's own arrays.
-        copied: TrainState = jax.tree.map(_own_copy, state)
-        return copied
+        state = jax.tree.map(_own_copy, state)
+        if setup.placement.layout.strategy == "fsdp":  # The whole may not fit on one device.
+            state = jax.lax.with_sharding_constraint(state, setup.shardings(state))
+        return state
 
     return setup.shared(("init", function), lambda: jax.jit(build)), variables
 

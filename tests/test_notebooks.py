@@ -1,0 +1,65 @@
+"""Executes the notebooks in a real Jupyter kernel."""
+
+import copy
+import math
+import re
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests.toys import ROOT
+
+NOTEBOOKS = ROOT / "notebooks"
+
+
+@pytest.fixture
+def execute(tmp_path, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+
+    def execute(notebook):
+        """Returns what each code cell printed or showed."""
+        NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+        return [cell.outputs for cell in notebook.cells if cell.cell_type == "code"]
+
+    return execute
+
+
+def read(name):
+    return nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
+
+
+def printed(outputs):
+    return "".join(output.get("text", "") for cell in outputs for output in cell)
+
+
+def test_training(execute):
+    notebook = read("training")
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    cells[0].source = cells[0].source.replace("# ", "")  # Two devices.
+
+    def with_init(start, strategy):
+        again = copy.deepcopy(cells[1:])
+        source = re.sub(r"(?m)^    init=", "    # init=", again[2].source)
+        source = source.replace(f"# init={start}", f"init={start}")
+        again[2].source = source.replace('"jit"', f'"{strategy}"')
+        return again
+
+    reruns = [("CheckpointFileReader", "jit"), ("Lowest", "jit"), ("model.init", "pmap")]
+    notebook.cells = cells + [cell for rerun in reruns for cell in with_init(*rerun)]
+    for number, cell in enumerate(notebook.cells):
+        cell.id = str(number)
+    outputs, n = execute(notebook)[1:], len(cells) - 1
+    first, again, from_best, afresh = (printed(outputs[i * n : i * n + n]) for i in range(4))
+
+    for text in (first, afresh):
+        assert "Total number of trainable weights: 328960 ~ 1.2 MB." in text
+        steps, losses = zip(*re.findall(r"Step +(\d+): train +loss \| (\S+)", text), strict=True)
+        assert steps == ("1", "6", "10")
+        assert float(losses[0]) == pytest.approx(math.log(256), abs=0.02)
+        assert float(losses[0]) > float(losses[1]) > float(losses[2])
+    for text in (again, from_best):
+        assert "Resuming at step 10" in text
+        assert "train steps" not in text
