@@ -75,4 +75,4 @@ def _scalar(name: str, value: Any) -> jax.Array:
             f"{name} must be a scalar, but it has {found}: "
             "return the mean over the batch (jnp.mean), or a (mean, weight) pair"
         )
-    return jnp.asarray(value, jnp.promote_types(jnp.result_type(value), jnp.float32))
+    return jnp.asarray(value, jnp.promote_types(jnp.result_type(value, float), jnp.float32))
