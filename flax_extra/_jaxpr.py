@@ -24,6 +24,7 @@ Rule = Callable[..., Sequence[Any]]
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
 CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 _TRANSPARENT = "flax_extra.transparent"
+_HOLE = object()
 
 
 class Traced(NamedTuple):
@@ -35,26 +36,21 @@ class Traced(NamedTuple):
 
 def trace(fn: Callable[..., Any], *arrays: Any) -> Traced:
     """Traces `fn` once. It may close over tracers, and return leaves that are not arrays."""
-    leaves: list[Any] = []
-    structures = []
+    kept: list[Any] = []
+    structure: Any = None
 
     def flat(*arrays: Any) -> list[Any]:
-        leaves[:], structure = jax.tree.flatten(fn(*arrays))
-        structures.append(structure)
+        nonlocal structure
+        leaves, structure = jax.tree.flatten(fn(*arrays))
+        kept.extend(_HOLE if isinstance(leaf, jax.Array) else leaf for leaf in leaves)
         return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
-
-    jaxpr = jax.make_jaxpr(flat)(*arrays)
-    others = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, jax.Array)}
-    count = len(leaves)
-    leaves.clear()  # They are tracers of a trace that has ended.
 
     def rebuild(results: Sequence[Any]) -> Any:
         # A constant result comes back as a literal, which is not yet a JAX array.
         rest = map(jnp.asarray, results)
-        merged = [others[i] if i in others else next(rest) for i in range(count)]
-        return jax.tree.unflatten(structures[0], merged)
+        return structure.unflatten([next(rest) if leaf is _HOLE else leaf for leaf in kept])
 
-    return Traced(jaxpr, rebuild)
+    return Traced(jax.make_jaxpr(flat)(*arrays), rebuild)
 
 
 def transparent(primal_fn: Callable[P, T]) -> Callable[P, T]:

@@ -50,6 +50,11 @@ def test_a_rule_reaches_inside_control_flow(name):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), found, expected)
 
 
+def test_no_tracer_outlives_the_trace():
+    with jax.checking_leaks():
+        np.testing.assert_allclose(_jaxpr.rewrite(lambda: jnp.dot(X, X), doubling), 2 * X @ X, 1e-5)
+
+
 def test_results_that_are_not_arrays_pass_through():
     found = _jaxpr.rewrite(
         lambda: {"name": "a", "n": 3, "none": None, "x": jnp.float32(2)}, doubling

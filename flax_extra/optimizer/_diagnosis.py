@@ -23,7 +23,7 @@ def check_uses(plan: Plan, found: Survey, *, weighted: bool) -> None:
         warnings.warn(
             f"SINGD finds no matrix product, convolution or look-up that uses {', '.join(unseen)} "
             "as a layer does, and trains them with plain momentum. Such a kernel is unused, "
-            "altered before its use, or inside a custom_vjp or custom_jvp",
+            "altered before its use, or inside a custom_vjp, custom_jvp or shard_map",
             stacklevel=2,
         )
     if tied := [layer.name for layer in seen if layer in found.hidden]:

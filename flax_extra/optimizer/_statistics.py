@@ -92,11 +92,13 @@ def _zeros(shapes: Any) -> Any:
 
 
 def _summarise(plan: Plan, use: Use, context: _Context, recording: _taps.Recording) -> Statistics:
-    # Widen, then unscale, then square: any other order overflows or underflows in float16.
-    inputs, grads, live = optax.tree.cast(recording, jax.tree.leaves(context.factors)[0].dtype)
-    recording = _taps.arranged(use, _taps.Recording(inputs, grads / context.scale, live))
-    of_stack = over_stack(functools.partial(_of_use, plan, use), use.n_stacked)
-    statistics: Statistics = of_stack(context.factors, recording)
+    def compute(recording: _taps.Recording, factors: Factors, scale: Any) -> Any:
+        # Widen, then unscale, then square: any other order overflows or underflows in float16.
+        inputs, grads, live = optax.tree.cast(recording, jax.tree.leaves(factors)[0].dtype)
+        recording = _taps.arranged(use, _taps.Recording(inputs, grads / scale, live))
+        return over_stack(functools.partial(_of_use, plan, use), use.n_stacked)(factors, recording)
+
+    statistics: Statistics = _taps.replicated(compute, recording, context.factors, context.scale)
     return statistics
 
 

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
+from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
 from flax_extra import _jaxpr
 from flax_extra.optimizer._uses import Use
@@ -46,11 +47,13 @@ def blank(use: Use) -> Recording:
     """Zeros in the shape of the recording of all of a use's calls."""
     loops = tuple(loop.length for loop in use.loops)
     inputs, outputs = map(_jaxpr.type_of, (use.eqn.invars[1 - use.operand], use.eqn.outvars[0]))
-    return Recording(
-        jnp.zeros(loops + inputs.shape, _differentiable(inputs.dtype)),
-        jnp.zeros(loops + outputs.shape, outputs.dtype),
-        jnp.zeros(loops, jnp.float32),
-    )
+
+    def zeros(like: Any) -> jax.Array:
+        sharding = like.sharding if like.sharding.mesh.explicit_axes else None
+        one_call = jnp.zeros(like.shape, _differentiable(like.dtype), out_sharding=sharding)
+        return lax.broadcast(one_call, loops)
+
+    return Recording(zeros(inputs), zeros(outputs), jnp.zeros(loops, jnp.float32))
 
 
 def recorder(use: Use) -> Probe:
@@ -117,9 +120,19 @@ def arranged(use: Use, recording: Recording) -> Recording:
     return Recording(*map(merge_calls, arrange(recording)))
 
 
+def replicated(fn: Callable[..., Any], recording: Recording, *args: Any) -> Any:
+    """`fn(recording, *args)`, whole on every device, also where a mesh's axes are explicit."""
+    mesh = jax.typeof(recording.output_grads).sharding.mesh
+    if not mesh.explicit_axes:
+        return fn(recording, *args)
+    whole = NamedSharding(mesh, PartitionSpec())
+    return auto_axes(fn, axes=mesh.explicit_axes, out_sharding=whole)(recording, *args)
+
+
 def n_examples(use: Use) -> int:
     """The size of the first axis of the use's inputs that is neither features nor a stack."""
-    return int(jax.eval_shape(lambda: arranged(use, blank(use))).live.shape[-3])
+    shapes = jax.eval_shape(lambda: replicated(functools.partial(arranged, use), blank(use)))
+    return int(shapes.live.shape[-3])
 
 
 def _arranged_call(use: Use, recording: Recording) -> Recording:

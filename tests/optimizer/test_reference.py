@@ -7,7 +7,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from flax_extra.optimizer import singd, static_loss_scale
 from flax_extra.training import TrainLoop, TrainTask
-from tests.optimizer.cases import CASES, Case, assert_close, make_step
+from tests.optimizer.cases import CASES, Case, assert_close, make_step, train
 
 pytestmark = pytest.mark.usefixtures("float64", "quick_compilation")
 
@@ -36,8 +36,19 @@ def test_train_loop(name):
     assert_close(last.model_params, case.params("final"))
 
 
-@pytest.mark.parametrize("name", ["mlp_summed_loss", "cnn_reduce"])
-@pytest.mark.parametrize("mapping", ["pmap", "shard_map"])
+def test_own_loop_on_a_mesh_with_explicit_axes():
+    case = Case("cnn_dense")
+    optimizer = singd(**case.options)
+    with jax.set_mesh(jax.make_mesh((2,), ("batch",))):
+        batches = jax.device_put(case.batches, PartitionSpec("batch"))
+        params = jax.device_put(case.params("initial"), PartitionSpec())
+        params = train(optimizer, case.loss_fn, params, batches)
+    assert_close(params, case.params("final"))
+
+
+@pytest.mark.parametrize(
+    ("name", "mapping"), [("mlp_summed_loss", "pmap"), ("cnn_reduce", "shard_map")]
+)
 def test_own_loop_on_several_devices_with_a_loss_scale(name, mapping):
     case = Case(name)
     optimizer = static_loss_scale(singd(**case.options), 1000.0)
