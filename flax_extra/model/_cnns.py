@@ -81,7 +81,8 @@ class DigitsCNN(nn.Module):
 
 def _batch_norm(x: jax.Array, train: bool) -> jax.Array:
     # Flax's default momentum of 0.99 leaves the statistics stale through a short run.
-    return nn.BatchNorm(use_running_average=not train, momentum=0.9)(x)
+    normalised: jax.Array = nn.BatchNorm(use_running_average=not train, momentum=0.9)(x)
+    return normalised
 
 
 def _flatten(x: jax.Array) -> jax.Array:

@@ -31,14 +31,14 @@ def tuned_conv(
         conv = with_rules(
             plain,
             lambda *args: (_in_strips(plain, stride, *args), args),
-            lambda args, grad: _strided_gradients(plain, stride, *args, grad=grad),
+            lambda args, grad: _strided_gradients(plain, stride, args[0], args[1], grad),
         )
     else:
         # The forward pass stays direct: Winograd's rounding would flip ReLUs that are near zero.
         conv = with_rules(
             plain,
             lambda *args: (plain(*args), args),
-            lambda args, grad: _winograd.gradients(*args, grad=grad),
+            lambda args, grad: _winograd.gradients(args[0], args[1], grad),
         )
     return conv(x, kernel)
 

@@ -38,7 +38,7 @@ def _forward(
     projected: jax.Array, bias: jax.Array, kernel: jax.Array
 ) -> tuple[jax.Array, tuple[_Tape, jax.Array]]:
     # sigmoid(z) is (1 + tanh(z / 2)) / 2, so one pass of tanh serves all four gates.
-    scale = np.repeat(np.array([0.5, 0.5, 1, 0.5], np.float32), len(kernel))
+    scale = jnp.asarray(np.repeat([0.5, 0.5, 1, 0.5], len(kernel)), kernel.dtype)
 
     def step(t: jax.Array, state: tuple[_Tape, _Carry]) -> tuple[_Tape, _Carry]:
         tape, (inputs, c, h) = state
@@ -95,11 +95,14 @@ def _kernel_grad(x: jax.Array, grad: jax.Array) -> jax.Array:
 
 def _row(steps: jax.Array, t: jax.Array) -> jax.Array:
     """Reads time step `t`, or the nearest one where `t` is past either end."""
-    return jax.lax.dynamic_index_in_dim(steps, t, 1, keepdims=False, allow_negative_indices=False)
+    row: jax.Array = jax.lax.dynamic_slice_in_dim(steps, t, 1, 1, allow_negative_indices=False)
+    return row[:, 0]
 
 
 def _put(steps: jax.Array, t: jax.Array, row: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_update_index_in_dim(steps, row, t, 1, allow_negative_indices=False)
+    put = jax.lax.dynamic_update_index_in_dim
+    updated: jax.Array = put(steps, row, t, 1, allow_negative_indices=False)
+    return updated
 
 
 project.defvjp(

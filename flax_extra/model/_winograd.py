@@ -78,7 +78,7 @@ def _bases(size: int) -> _Bases:
 
 def _change(basis: np.ndarray, values: jax.Array) -> jax.Array:
     """Applies `basis` to the first axis."""
-    return (basis @ jax.lax.collapse(values, 1)).reshape(len(basis), *values.shape[1:])
+    return jnp.dot(basis, jax.lax.collapse(values, 1)).reshape(len(basis), *values.shape[1:])
 
 
 def _pad(x: jax.Array, before: int, height: int, width: int) -> jax.Array:

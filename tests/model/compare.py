@@ -38,7 +38,8 @@ def assert_close(found, wanted, tolerance=1e-5):
 
     def check(path, found, wanted):
         limit = tolerance * np.abs(wanted).max()
-        np.testing.assert_allclose(found, wanted, 0, limit, equal_nan=False, err_msg=str(path))
+        assert found.shape == wanted.shape, path
+        assert np.abs(np.subtract(found, wanted)).max() <= limit, path
 
     jax.tree.map_with_path(check, found, wanted)
 

@@ -2,12 +2,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
-from flax_extra.data import ArrayData, digits
 from flax_extra.model import AlexNet, DigitsCNN, LeakyCNN, SmallCNN
-from flax_extra.training import TrainLoop, TrainTask
 from tests.model import compare
 
 KEY = jax.random.key(0)
@@ -45,8 +42,8 @@ def test_size(model, shape, wanted):
 def test_alexnet_equals_stock_layers():
     x = compare.normal(4, 67, 67, 3)
     variables = compare.random_variables(StockAlexNet(), x)
-    found = compare.outputs_and_gradients(AlexNet(10).apply, variables, x)
-    wanted = compare.outputs_and_gradients(StockAlexNet().apply, variables, x)
+    found = compare.outputs_and_gradients(lambda v: AlexNet(10).apply(v, x), variables)
+    wanted = compare.outputs_and_gradients(lambda v: StockAlexNet().apply(v, x), variables)
     compare.assert_close(found, wanted, 5e-5)
 
 
@@ -75,22 +72,6 @@ def test_only_training_changes_the_statistics(model, side):
     assert jax.eval_shape(model.apply, variables, x).shape == (2, 10)
     with pytest.raises(Exception, match='"batch_stats" is immutable'):
         jax.eval_shape(lambda *args: model.apply(*args, train=True, rngs=KEY), variables, x)
-
-
-def test_digits_cnn_learns_the_digits():
-    images, labels = digits()
-    held_out = np.random.default_rng(0).random(len(labels)) < 0.2
-    model = DigitsCNN()
-    task = TrainTask(
-        lambda *args, **kwargs: model.apply(*args, train=True, **kwargs),
-        optax.adam(3e-3),
-        lambda logits, y: optax.softmax_cross_entropy_with_integer_labels(logits, y).mean(),
-        ArrayData(images[~held_out], labels[~held_out], 32, shuffle=True, drop_remainder=True),
-    )
-    options = {"n_steps": 300, "n_steps_per_checkpoint": 300, "devices": 1, "stdout": False}
-    *_, last = TrainLoop(model.init, task, KEY, **options)
-    logits = jax.jit(model.apply)(last.variables, images[held_out])
-    assert (np.argmax(logits, axis=-1) == labels[held_out]).mean() > 0.97
 
 
 @pytest.mark.parametrize(

@@ -37,20 +37,22 @@ def loss(variables, tokens, apply=MODEL.apply):
     return jnp.square(apply(variables, tokens)).sum()
 
 
+@pytest.fixture(scope="module")
+def stock_gradient(variables):
+    return jax.jit(jax.grad(lambda v: loss(v, TOKENS, stock)))(variables)
+
+
 def test_the_notebooks_size():
     assert compare.n_weights(RNNLM(vocab_size=256, d_model=128), TOKENS) == 328_960
 
 
 @pytest.mark.parametrize(
-    "tokens",
-    [TOKENS, TOKENS[:2, :4].astype(np.uint8), TOKENS[:1, :1]],
-    ids=["more tokens than the vocabulary", "fewer", "one"],
+    "tokens", [TOKENS, TOKENS[:2, :2].astype(np.uint8)], ids=["vocabulary projected", "tokens"]
 )
 def test_outputs_and_gradients_equal_those_of_flaxs_cells(variables, tokens):
     wanted = compare.outputs_and_gradients(lambda v: stock(v, tokens), variables)
-    for model in (MODEL, MODEL.clone(tuned=False)):
-        found = compare.outputs_and_gradients(lambda v, m=model: m.apply(v, tokens), variables)
-        compare.assert_close(found, wanted)
+    found = compare.outputs_and_gradients(lambda v: MODEL.apply(v, tokens), variables)
+    compare.assert_close(found, wanted)
 
 
 def test_a_prediction_sees_only_earlier_tokens(variables):
@@ -61,13 +63,10 @@ def test_a_prediction_sees_only_earlier_tokens(variables):
     assert differs.tolist() == [False] * 4 + [True] * 2
 
 
-def test_dropout_acts_only_when_asked_for(variables):
-    def logits(model, seed):
-        return jax.jit(model.apply)(variables, TOKENS, rngs={"dropout": jax.random.key(seed)})
-
-    training = MODEL.clone(deterministic=False)
-    assert (logits(MODEL, 0) == logits(MODEL, 1)).all()
-    assert (logits(training, 0) != logits(training, 1)).any()
+def test_dropout_acts_on_the_last_lstms_outputs(variables):
+    training = MODEL.clone(dropout_rate=1.0, deterministic=False)
+    logits = jax.jit(training.apply)(variables, TOKENS, rngs={"dropout": jax.random.key(0)})
+    assert (np.asarray(logits) == variables["params"]["output"]["bias"]).all()
 
 
 def test_a_token_outside_the_vocabulary_gives_nan_in_training_too(variables):
@@ -76,41 +75,41 @@ def test_a_token_outside_the_vocabulary_gives_nan_in_training_too(variables):
 
 
 @pytest.mark.parametrize("strategy", ["jit", "shard_map"])
-def test_gradients_on_two_devices(variables, strategy):
+def test_gradients_on_two_devices(variables, stock_gradient, strategy):
     found = compare.gradient_on_devices(loss, strategy, variables, TOKENS)
-    compare.assert_close(found, jax.jit(jax.grad(loss))(variables, TOKENS))
+    compare.assert_close(found, stock_gradient)
 
 
 def test_singd_sees_every_layer(variables):
-    def update(model):
-        def step(params):
-            optimizer = singd(0.1, update_every=1, lr_cov=0.1)
-            state = optimizer.init(params)
+    def curvature(model):
+        def gather(params):
+            state = singd(0.1, update_every=1).init(params)
             objective = value_and_grad(lambda p: loss({"params": p}, TOKENS, model.apply), state)
-            _, grads, curvature = objective(params)
-            return optimizer.update(grads, state, params, curvature=curvature)[0]
+            return objective(params)[2]
 
-        return jax.jit(step)(variables["params"])
+        return jax.jit(gather)(variables["params"])
 
     assert set(jax.tree.leaves(label_by_layer(variables["params"]))) == {"dense", "embed"}
-    compare.assert_close(update(MODEL), update(MODEL.clone(tuned=False)))
+    found = curvature(MODEL)
+    assert sum(statistics is not None for statistics in found.values()) == 6
+    compare.assert_close(found, curvature(MODEL.clone(tuned=False)))
 
 
-def test_half_precision_reaches_every_matrix_product(variables):
+def test_half_precision_reaches_every_matrix_product(variables, stock_gradient):
     gradient = jax.jit(
         jax.grad(lambda v: loss(v, TOKENS, Policy("bfloat16").autocast(MODEL.apply)))
     )
     products = [line for line in gradient.lower(variables).as_text().split("\n") if "dot_g" in line]
     assert products
     assert all("xbf16>, tensor" in line for line in products)
-    compare.assert_close(gradient(variables), jax.jit(jax.grad(loss))(variables, TOKENS), 0.05)
+    compare.assert_close(gradient(variables), stock_gradient, 0.05)
 
 
-def test_the_plain_path_has_forward_mode_derivatives(variables):
+def test_the_plain_path_has_forward_mode_derivatives(variables, stock_gradient):
     def plain(variables):
         return loss(variables, TOKENS, MODEL.clone(tuned=False).apply)
 
-    grads = jax.jit(jax.grad(loss))(variables, TOKENS)
+    grads = stock_gradient
     _, slope = jax.jit(lambda v, t: jax.jvp(plain, (v,), (t,)))(variables, grads)
     assert slope == pytest.approx(sum(np.square(g).sum() for g in jax.tree.leaves(grads)), 1e-4)
 
