@@ -31,19 +31,17 @@ class Gradients(NamedTuple):
     scores: Scores
 
 
-def loop_body(function: Callable[..., Any], placement: Placement) -> Callable[..., Any]:
-    """Readies a function with a backward pass to be the body of a compiled loop."""
-    # On a CPU, XLA finds its fast kernel for a convolution's gradient only outside of loops.
-    return canonical_convolutions(function) if placement.is_cpu else function
-
-
 class BatchGradients:
     """Differentiates a task's loss. However a batch is cut, the result is the whole batch's."""
 
-    def __init__(self, task: TrainTask, forward: Forward, placement: Placement) -> None:
+    def __init__(
+        self, task: TrainTask, forward: Forward, placement: Placement, in_loop: bool
+    ) -> None:
         self._loss, self._metrics = task.loss, dict(task.metrics or {})
         self._n_micro_batches, self._is_mean = task.n_micro_batches, task.reduction == "mean"
         self._forward, self._placement = forward, placement
+        # Inside a compiled loop, XLA misses its fast CPU kernel for a convolution's gradient.
+        self._needs_canonical = placement.is_cpu and (in_loop or task.n_micro_batches > 1)
 
     def __call__(self, state: TrainState, key: jax.Array, batch: Batch) -> Gradients:
         n_parts = min(self._n_micro_batches, batch.n_rows)
@@ -68,7 +66,7 @@ class BatchGradients:
         _, shapes = jax.eval_shape(weighted, state.model_state, *first)
         carry = (state.model_state, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
         for run in runs:
-            carry, _ = jax.lax.scan(loop_body(add, self._placement), carry, run)
+            carry, _ = jax.lax.scan(add, carry, run)
         return self._from_terms(carry[0], *carry[1])
 
     def _as_terms(self, part: Gradients) -> tuple[Any, Any, jax.Array]:
@@ -83,7 +81,8 @@ class BatchGradients:
         return Gradients(_scaled(grads, factor), weigh(curvature, factor), model_state, scores)
 
     def _over_devices(self, state: TrainState, key: jax.Array, batch: Batch) -> Gradients:
-        return self._placement.spread(self._on_device, (state, key), batch)
+        work = canonical_convolutions(self._on_device) if self._needs_canonical else self._on_device
+        return self._placement.spread(work, (state, key), batch)
 
     def _on_device(self, shared: tuple[TrainState, Any], rows: Batch, peers: Peers) -> Gradients:
         state, key = shared

@@ -27,8 +27,10 @@ class StepReport(NamedTuple):
 class TrainStep:
     """Maps a state, a key and a batch to the next state and a report."""
 
-    def __init__(self, task: TrainTask, forward: Forward, placement: Placement) -> None:
-        self._gradients = BatchGradients(task, forward, placement)
+    def __init__(
+        self, task: TrainTask, forward: Forward, placement: Placement, *, in_loop: bool = False
+    ) -> None:
+        self._gradients = BatchGradients(task, forward, placement, in_loop)
         self._optimizer = full_optimizer(task)
 
     def __call__(
