@@ -1,9 +1,10 @@
 """One layer's Kronecker factors: how they start, are stored, learn and act on a gradient."""
 
 import functools
+import itertools
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -19,7 +20,7 @@ from flax_extra.optimizer._layers import (
     looks_like_convolution,
     possible_layouts,
 )
-from flax_extra.optimizer._structures import Matrix, Structure
+from flax_extra.optimizer._structures import Diagonal, Matrix, Structure
 
 T = TypeVar("T")
 Structures = tuple[Structure, Structure]
@@ -146,13 +147,22 @@ def _device_bytes() -> float:
     return math.inf
 
 
-def precondition(structures: Structures, factors: Factors, gradient: jax.Array) -> jax.Array:
-    """Returns `K K' G C C'`."""
+def precondition(
+    structures: Structures, factors: Factors, blocks: Sequence[jax.Array]
+) -> list[jax.Array]:
+    """Returns `K K' G C C'`, where `G` is given, and returned, as blocks of rows."""
 
     def twice(structure: Structure, rows: jax.Array, factor: Matrix) -> jax.Array:
         return structure.apply(structure.apply(rows, factor), factor, transpose=True)
 
-    return twice(structures[0], twice(structures[1], gradient, factors.c).T, factors.k).T
+    def both_sides(k: Matrix, gradient: jax.Array) -> jax.Array:
+        return twice(structures[0], twice(structures[1], gradient, factors.c).T, k).T
+
+    cuts = list(itertools.accumulate(len(block) for block in blocks[:-1]))
+    if structures == (Diagonal(), Diagonal()):
+        # No row mixes with another. Left unjoined, all of this fuses into the weights' update.
+        return list(map(both_sides, jnp.split(factors.k, cuts), blocks))
+    return jnp.split(both_sides(factors.k, jnp.concatenate(blocks)), cuts)
 
 
 class _Side(NamedTuple):

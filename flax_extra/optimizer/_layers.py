@@ -1,7 +1,7 @@
 """Recognises the layers in a tree of parameters, and reads a kernel as a matrix."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -49,27 +49,24 @@ class Layout(NamedTuple):
         stack, inputs, outputs = self.split(layer.shape)
         return stack, math.prod(inputs) + (layer.bias is not None), math.prod(outputs)
 
-    def to_matrix(self, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
-        """The kernel as inputs by outputs, with the bias as a last row."""
-        stack, inputs, _ = self.split(kernel.shape)
+    def to_rows(self, layer: Layer, leaves: Mapping[str, jax.Array]) -> list[jax.Array]:
+        """The kernel as a matrix of inputs by outputs, then any bias as a matrix of one row."""
+        stack, inputs, _ = self.split(layer.shape)
+        kernel = leaves[layer.name]
         if self.convolution:
             kernel = jnp.moveaxis(kernel, -2, self.n_stacked)
-        matrix = kernel.reshape(*stack, math.prod(inputs), -1)
-        return (
-            matrix if bias is None else jnp.concatenate([matrix, bias.reshape(*stack, 1, -1)], -2)
-        )
+        bias = [] if layer.bias is None else [leaves[layer.bias].reshape(*stack, 1, -1)]
+        return [kernel.reshape(*stack, math.prod(inputs), -1), *bias]
 
-    def from_matrix(self, matrix: jax.Array, layer: Layer) -> dict[str, jax.Array]:
-        """Undoes `to_matrix`, and returns the arrays by their paths."""
+    def from_rows(self, layer: Layer, rows: Sequence[jax.Array]) -> dict[str, jax.Array]:
+        """Undoes `to_rows`."""
         stack, inputs, outputs = self.split(layer.shape)
-        kernel = matrix[..., : math.prod(inputs), :]
+        kernel = rows[0]
         if self.convolution:
             kernel = kernel.reshape(*stack, inputs[-1], *inputs[:-1], *outputs)
             kernel = jnp.moveaxis(kernel, self.n_stacked, -2)
-        arrays = {layer.name: kernel.reshape(layer.shape)}
-        if layer.bias is not None:
-            arrays[layer.bias] = matrix[..., -1, :].reshape(stack + outputs)
-        return arrays
+        bias = {} if layer.bias is None else {layer.bias: rows[1].reshape(stack + outputs)}
+        return {layer.name: kernel.reshape(layer.shape), **bias}
 
 
 def path_name(path: tuple[Any, ...]) -> str:
@@ -130,7 +127,7 @@ def looks_like_convolution(layer: Layer) -> bool:
         return False
     if is_named_convolution(layer):
         return True
-    if module in _ATTENTION_NAMES or any(word in module for word in _DENSE_WORDS):
+    if (rank == 3 and module in _ATTENTION_NAMES) or any(word in module for word in _DENSE_WORDS):
         return False
     windowed = layer.bias is not None or max(layer.shape[:-2]) <= _LARGEST_WINDOW
     return windowed and Layout(0, rank - 1) in possible_layouts(layer)

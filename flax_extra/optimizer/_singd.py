@@ -276,9 +276,9 @@ def _preconditioned(updates: Any, state: SINGDState, seen: Mapping[Layer, Statis
     for layer, statistics in seen.items():
         layout = statistics.layout
         factors = load_factors(state, layer, layout)
-        matrix = layout.to_matrix(grads[layer.name], grads[layer.bias] if layer.bias else None)
-        matrix = matrix.astype(jnp.result_type(matrix, *jax.tree.leaves(factors)))
-        matrix = _factors.over_stack(precondition, layout.n_stacked)(factors, matrix)
-        for name, grad in layout.from_matrix(matrix, layer).items():
+        rows = layout.to_rows(layer, grads)
+        rows = optax.tree.cast(rows, jnp.result_type(*rows, *jax.tree.leaves(factors)))
+        rows = _factors.over_stack(precondition, layout.n_stacked)(factors, rows)
+        for name, grad in layout.from_rows(layer, rows).items():
             grads[name] = grad.astype(grads[name].dtype)
     return jax.tree.unflatten(jax.tree.structure(updates), list(grads.values()))

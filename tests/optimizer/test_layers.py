@@ -233,6 +233,12 @@ def test_how_a_layer_is_written_does_not_matter(apply):
     assert_close(trained(apply, params, xs), trained(dense, params, xs))
 
 
+def test_looking_up_a_kernels_rows_equals_multiplying_by_one_hot_inputs():
+    params, tokens = {"kernel": normal(3, 2), "bias": normal(2)}, np.array([[0, 2, 2, 1]] * 2)
+    found = trained(lambda params, x: params["kernel"][x] + params["bias"], params, tokens)
+    assert_close(found, trained(dense, params, np.eye(3)[tokens]))
+
+
 def test_boxed_and_frozen_parameters():
     init = nn.with_partitioning(nn.initializers.normal(), (None, None))
     model, xs = nn.Dense(2, kernel_init=init), normal(2, 4, 3)
@@ -250,7 +256,7 @@ def test_labels():
             x = nn.MultiHeadDotProductAttention(2, use_bias=False, name="bare")(
                 nn.MultiHeadDotProductAttention(2, name="full")(x)
             )
-            return nn.Dense(2)(nn.RNN(nn.GRUCell(3))(x))
+            return nn.Conv(2, (1, 1), name="out")(nn.Dense(2)(nn.RNN(nn.GRUCell(3))(x)))
 
     labels = label_by_layer(random_params(Everything(), np.zeros((1, 2), int)))
     assert {name: set(jax.tree.leaves(tree)) for name, tree in labels.items()} == {
@@ -262,4 +268,5 @@ def test_labels():
         "full": {"dense"},
         "GRUCell_0": {"dense"},
         "Dense_0": {"dense"},
+        "out": {"conv"},
     }

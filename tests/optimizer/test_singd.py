@@ -160,6 +160,15 @@ def test_a_large_diagonal_layer_makes_no_product_beyond_the_gradients():
     assert [eqn.outvars[0].aval.shape for eqn in products] == [(8, 4096), (4096, 4096)]
 
 
+def test_a_diagonal_layer_needs_no_more_memory_than_momentum_alone():
+    def memory(optimizer):
+        params = {"kernel": shaped(4096, 4096), "bias": shaped(4096)}
+        compiled = trace_step(optimizer, layer_loss, params, shaped(8, 4096)).lower().compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert memory(singd(0.1, structures=["diagonal"] * 2)) < memory(optax.sgd(0.1, 0.9)) + 2**21
+
+
 def test_statistics_are_computed_only_in_the_branch_that_refreshes():
     def names(optimizer):
         jaxpr = trace_step(optimizer, layer_loss, LAYER, X).jaxpr
