@@ -13,7 +13,7 @@ from flax_extra._forward import Forward, Streams
 from flax_extra.data._batch import Batch
 from flax_extra.parallel._placement import Placement
 from flax_extra.precision import Policy, _as_policy
-from flax_extra.training._gradients import TrainState, loop_body
+from flax_extra.training._gradients import TrainState
 from flax_extra.training._step import TrainStep, global_norm
 from flax_extra.training._tally import empty_tally, record
 from flax_extra.training._task import TrainTask
@@ -73,7 +73,8 @@ class Program:
 
     def __init__(self, setup: Setup, state: TrainState, key_impl: Any) -> None:
         placement = self._placement = setup.placement
-        self._step = TrainStep(setup.task, setup.forward, placement)
+        in_loop = setup.n_steps_per_dispatch > 1
+        self._step = TrainStep(setup.task, setup.forward, placement, in_loop=in_loop)
         self._key_impl = key_impl
         self.structure: Any = jax.tree.structure(state)
         self.metric_names = list(setup.task.metrics or {})
@@ -83,7 +84,7 @@ class Program:
         weights = jax.tree.leaves(setup.shardings(state))
         replicated: Any = placement.replicated
         self.advance = jax.jit(
-            self._train_step if setup.n_steps_per_dispatch == 1 else self._train_steps,
+            self._train_steps if in_loop else self._train_step,
             in_shardings=(weights, replicated, replicated, placement.batch_sharding),
             out_shardings=(weights, replicated, replicated),
             donate_argnums=(0, 1),
@@ -126,8 +127,7 @@ class Program:
             return self._train_step(leaves, clock, tally, batch, index)
 
         # The count is an argument, so a short dispatch ahead of a checkpoint compiles nothing.
-        carry = (leaves, clock, tally)
-        return jax.lax.fori_loop(0, how_many, loop_body(body, self._placement), carry)
+        return jax.lax.fori_loop(0, how_many, body, (leaves, clock, tally))
 
     def _snapshot(self, leaves: list[jax.Array]) -> Snapshot:
         state: TrainState = self.structure.unflatten(leaves)
