@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax
 
 from flax_extra.model._conv import tuned_conv
+from flax_extra.model._dense import tuned_dot
 from flax_extra.model._images import as_images
 from flax_extra.model._pool import max_pool
 
@@ -27,6 +28,7 @@ class AlexNet(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         conv = functools.partial(nn.Conv, conv_general_dilated=tuned_conv if self.tuned else None)
+        dense = functools.partial(nn.Dense, dot_general=tuned_dot if self.tuned else None)
         pool = functools.partial(max_pool, window=3, tuned=self.tuned)
         x = as_images("AlexNet", x, min_side=67)
         # ReLU and pooling commute, and this order leaves ReLU a quarter of the pixels.
@@ -35,6 +37,6 @@ class AlexNet(nn.Module):
         x = nn.relu(conv(384, (3, 3))(x))
         x = nn.relu(conv(256, (3, 3))(x))
         x = nn.relu(pool(conv(256, (3, 3))(x)))
-        x = nn.relu(nn.Dense(4096)(jax.lax.collapse(x, 1)))
-        x = nn.relu(nn.Dense(4096)(x))
-        return nn.Dense(self.n_classes)(x)
+        x = nn.relu(dense(4096)(jax.lax.collapse(x, 1)))
+        x = nn.relu(dense(4096)(x))
+        return dense(self.n_classes)(x)

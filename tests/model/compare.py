@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 
@@ -62,8 +63,13 @@ def gradient_on_devices(loss, strategy, params, x):
     return compiled(*args)
 
 
-def gradient_memory(model, x):
-    """The bytes of temporaries that the gradient needs, found without running it."""
+def step_memory(model, x):
+    """The bytes of temporaries that a step of SGD needs, found without running it."""
+
+    def step(variables, x):
+        grads = jax.grad(lambda v: jnp.square(model.apply(v, x)).mean())(variables)
+        return optax.tree.add_scale(variables, -0.1, grads), optax.tree.norm(grads)
+
     variables = jax.eval_shape(model.init, jax.random.key(0), x)
-    gradient = jax.jit(jax.grad(lambda *args: jnp.square(model.apply(*args)).mean()))
-    return gradient.lower(variables, x).compile().memory_analysis().temp_size_in_bytes
+    compiled = jax.jit(step, donate_argnums=0).lower(variables, x).compile()
+    return compiled.memory_analysis().temp_size_in_bytes

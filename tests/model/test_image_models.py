@@ -50,7 +50,7 @@ def test_alexnet_equals_stock_layers():
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the path is tuned for CPUs")
 def test_alexnet_needs_less_memory_than_stock_layers():
     x = shaped(32, 224, 224, 3)
-    tuned, stock = (compare.gradient_memory(model, x) for model in (AlexNet(10), StockAlexNet()))
+    tuned, stock = (compare.step_memory(model, x) for model in (AlexNet(10), StockAlexNet()))
     assert tuned < 0.6 * stock
 
 

@@ -1,4 +1,4 @@
-"""The tuned convolutions and pooling, against Flax's own."""
+"""AlexNet's tuned layers, against Flax's own."""
 
 import flax.linen as nn
 import jax
@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from flax_extra.model._conv import tuned_conv
+from flax_extra.model._dense import tuned_dot
 from flax_extra.model._pool import max_pool
 from flax_extra.optimizer import singd, value_and_grad
 from flax_extra.precision import Policy
@@ -26,7 +27,8 @@ class Layers(nn.Module):
         conv = tuned_conv if self.tuned else None
         x = nn.Conv(4, (11, 11), 4, "VALID", conv_general_dilated=conv)(x)
         x = nn.relu(max_pool(x, 3, tuned=self.tuned))
-        return nn.Conv(3, (3, 3), conv_general_dilated=conv)(x)
+        x = nn.Conv(3, (3, 3), conv_general_dilated=conv)(x).reshape(len(x), -1)
+        return nn.Dense(2, dot_general=tuned_dot if self.tuned else None)(x)
 
 
 IMAGES = compare.normal(8, 35, 35, 2)

@@ -119,7 +119,7 @@ def test_the_gates_are_updated_in_place():
     tokens = jax.ShapeDtypeStruct((32, 256), jnp.int32)
     gates_bytes = 32 * 256 * 4 * 128 * 4
     # A layer keeps its gates, and its cells and outputs, which are a quarter of that each.
-    assert compare.gradient_memory(RNNLM(4, 128), tokens) < 4 * gates_bytes
+    assert compare.step_memory(RNNLM(4, 128), tokens) < 4 * gates_bytes
 
 
 def test_other_platforms_get_the_plain_path(variables, monkeypatch):
