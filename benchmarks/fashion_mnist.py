@@ -47,7 +47,8 @@ TRIALS = {
 }
 TUNED = {
     "adamw": {"rate": 12e-3, "weight_decay": 0.1},
-    "singd": {"rate": 15e-3, "damping": 3e-3, "weight_decay": 0.03, "momentum": 0.7},
+    # The search's runner-up. Its winner was 0.1 points ahead, but diverged on one seed of three.
+    "singd": {"rate": 6e-3, "damping": 1e-2, "weight_decay": 0.03},
 }
 
 
@@ -140,11 +141,19 @@ def race(experiment, recipes, seed):
     """Prints a line for each run, and returns SINGD's steps and time as shares of AdamW's."""
     long, short = experiment.n_steps["adamw"], experiment.n_steps["singd"]
     interval = max(1, long // 50)
-    runs = {
-        "AdamW": experiment.run("adamw", recipes["adamw"], seed, long, interval),
-        "AdamW, short": experiment.run("adamw", recipes["adamw"], seed, short, interval),
-        "SINGD": experiment.run("singd", recipes["singd"], seed, short, interval),
+    entrants = {
+        "AdamW": ("adamw", long),
+        "AdamW, short": ("adamw", short),
+        "SINGD": ("singd", short),
     }
+    try:
+        runs = {
+            label: experiment.run(name, recipes[name], seed, n_steps, interval)
+            for label, (name, n_steps) in entrants.items()
+        }
+    except FloatingPointError as error:
+        print(f"| {seed} | A run diverged, which counts against SINGD: {error} |", flush=True)
+        return np.inf, np.inf
     target = runs["AdamW"].curve[-1].accuracy
     for name, run in runs.items():
         point, last = run.first_at(target), run.curve[-1]
