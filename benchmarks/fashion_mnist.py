@@ -183,7 +183,10 @@ def main():
     print("| Steps to target | Seconds to target | Seconds to compile |\n" + "|---" * 8 + "|")
     ratios = [race(experiment, recipes, seed) for seed in RACE_SEEDS]
     steps, seconds = map(statistics.median, zip(*ratios, strict=True))
-    print(f"\nSINGD over AdamW, median: {steps:.2f}x the steps, {seconds:.2f}x the time")
+    n_reached = sum(np.isfinite(ratio) for ratio, _ in ratios)
+    print(f"\nSINGD reached the target on {n_reached} of {len(ratios)} seeds.")
+    if np.isfinite(steps):
+        print(f"SINGD over AdamW, median: {steps:.2f}x the steps, {seconds:.2f}x the time")
 
 
 if __name__ == "__main__":
