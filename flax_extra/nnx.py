@@ -147,7 +147,8 @@ def _mark_arrays_as_data(module: nnx.Module) -> None:
 def _capturing(module: Any, /, *inputs: Any, **keywords: Any) -> Any:
     """Calls a module. Returns its outputs, then any states of what it sowed."""
     if _CAPTURE_WORKS:
-        return nnx.capture(module, *_loss_types(), nnx.Intermediate)(*inputs, **keywords)
+        call: Any = nnx.capture(module, *_loss_types(), nnx.Intermediate)
+        return call(*inputs, **keywords)
     with warnings.catch_warnings():  # Without `capture`, sown values land on the module.
         warnings.filterwarnings("ignore", "Using 'Module.sow", DeprecationWarning)
         return (module(*inputs, **keywords),)

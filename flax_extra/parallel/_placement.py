@@ -126,7 +126,8 @@ class Placement:
 
     def _along(self, axis: int | None) -> Sharding:
         if self._size == 1:
-            return jax.sharding.make_single_device_sharding(self.layout.devices[0])
+            single: Sharding = jax.sharding.make_single_device_sharding(self.layout.devices[0])
+            return single
         names = [] if axis is None else [*[None] * axis, self.layout.axis_name]
         return NamedSharding(self._mesh, PartitionSpec(*names))
 

@@ -79,9 +79,8 @@ def _builder(setup: Setup, init: Init) -> tuple[Any, Any]:
     def build(variables: Any, key: jax.Array, inputs: Any) -> TrainState:
         if function is not None:
             variables = _initialise(setup, function, key, inputs)
-        state = _state_of(setup, variables, key, inputs)
         # Copies, or the first step would consume the user's own arrays.
-        state = jax.tree.map(_own_copy, state)
+        state: TrainState = jax.tree.map(_own_copy, _state_of(setup, variables, key, inputs))
         if setup.placement.layout.strategy == "fsdp":  # The whole may not fit on one device.
             state = jax.lax.with_sharding_constraint(state, setup.shardings(state))
         return state

@@ -36,7 +36,7 @@ def test_idx_files_with_singd_in_float16_on_two_emulated_devices(tmp_path):
     images, labels = (images[..., 0] * 255).astype(np.uint8), labels.astype(np.uint8)
     write_idx(tmp_path, "train", images[200:], labels[200:], gzip.compress, ".gz")
     write_idx(tmp_path, "t10k", images[:200], labels[:200])
-    options = "--optimizer singd --precision float16 --devices 2 --steps 101".split()
+    options = ["--optimizer", "singd", "--precision", "float16", "--devices", "2", "--steps", "101"]
     code = "import runpy; runpy.run_module('flax_extra', run_name='__main__')"
     result = run_python(code, "demo", "--data", tmp_path, *options, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
