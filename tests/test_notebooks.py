@@ -15,7 +15,8 @@ NOTEBOOKS = ROOT / "notebooks"
 
 @pytest.fixture
 def execute(tmp_path, monkeypatch):
-    monkeypatch.delenv("XLA_FLAGS")
+    for name in ("XLA_FLAGS", "IDX_FOLDER", "VISDOM_SERVER"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
 
@@ -63,3 +64,15 @@ def test_training(execute):
     for text in (again, from_best):
         assert "Resuming at step 10" in text
         assert "train steps" not in text
+
+
+def test_advanced(execute):
+    accuracies = re.findall(r"test accuracy ([\d.]+)", printed(execute(read("advanced"))))
+    assert float(accuracies[-1]) > 0.9
+
+
+def test_cross_validation(execute):
+    outputs = execute(read("cross_validation"))
+    n_wrong = re.search(r"(\d+) of 1797 are wrong", printed(outputs))[1]
+    assert int(n_wrong) < 0.05 * 1797
+    assert any("image/png" in output.get("data", {}) for output in outputs[2])  # The live curves.

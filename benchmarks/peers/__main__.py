@@ -11,7 +11,17 @@ import argparse
 import subprocess
 import sys
 
-ROWS = ("mlp", "dispatch", "rnnlm", "alexnet", "singd_groups", "singd_structures", "micro_batches")
+ROWS = (
+    "mlp",
+    "dispatch",
+    "rnnlm",
+    "alexnet",
+    "singd_groups",
+    "singd_structures",
+    "micro_batches",
+    "nnx_overhead",
+    "loader_overlap",
+)
 HEADER = "| Work | flax_extra | Peer | Peer's figure | Ratio | Range | Reach | Aim |"
 
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+_READY_DTYPES = frozenset(map(np.dtype, ("float32", "int32", "uint8")))
+
 
 class Batch(NamedTuple):
     """The arguments of the model, and those that the loss gets after the model's outputs."""
@@ -15,6 +17,8 @@ class Batch(NamedTuple):
 
     @property
     def n_rows(self) -> int:
+        if self.inputs and getattr(self.inputs[0], "ndim", 0):
+            return len(self.inputs[0])
         return next(int(leaf.shape[0]) for leaf in jax.tree.leaves(self) if leaf.ndim)
 
     def map_rows(self, function: Callable[[Any], Any]) -> "Batch":
@@ -35,6 +39,8 @@ def as_batch(raw: Any, number: int) -> Batch:
     """Returns a batch that owns its memory, in JAX's dtypes. `number` names it in errors."""
     try:
         inputs, targets = _sides(raw)
+        if _is_ready(inputs) and _is_ready(targets) and len(inputs) == len(targets):
+            return Batch((inputs.copy(),), (targets.copy(),))
         batch = Batch(as_arguments(inputs), as_arguments(targets))
         count_rows(*batch)
     except ValueError as error:
@@ -44,7 +50,7 @@ def as_batch(raw: Any, number: int) -> Batch:
 
 def as_arguments(side: Any) -> tuple[Any, ...]:
     """Returns one side of a batch as a tuple of arguments."""
-    if type(side) is np.ndarray:  # The usual case, and this runs at every step.
+    if type(side) is np.ndarray:
         return (_for_jax(side),)
     if side is None:
         return ()
@@ -73,7 +79,7 @@ def count_rows(inputs: Any, targets: Any) -> int:
 
 
 def _sides(raw: Any) -> tuple[Any, Any]:
-    if not isinstance(raw, tuple | list):
+    if not isinstance(raw, (tuple, list)):
         raise ValueError(
             f"expected (inputs, targets) but got one {type(raw).__name__}: yield pairs, "
             "with () for no targets, or cut whole arrays into batches with ArrayData"
@@ -84,6 +90,11 @@ def _sides(raw: Any) -> tuple[Any, Any]:
             "group several inputs or targets, as in ((a, b), y)"
         )
     return raw[0], raw[1] if len(raw) == 2 else ()
+
+
+def _is_ready(side: Any) -> bool:
+    """Spots the usual case quickly, as this runs at every step."""
+    return type(side) is np.ndarray and side.dtype in _READY_DTYPES and side.ndim > 0
 
 
 def _is_list_of_numbers(node: Any) -> bool:

@@ -83,7 +83,7 @@ class Placement:
 
     def put_batch(self, batch: Batch, axis: int = 0) -> Batch:
         """Shards the rows, which lie along `axis`, where they divide among the devices."""
-        if self._size == 1 and all(type(x) is np.ndarray for x in (*batch.inputs, *batch.targets)):
+        if self._size == 1 and set(map(type, batch.inputs + batch.targets)) == {np.ndarray}:
             return batch  # `jit` takes NumPy arrays faster than `device_put` does.
 
         def sharding(leaf: Any) -> Sharding:

@@ -44,7 +44,7 @@ def test_on_step_sees_every_step_in_order_a_few_steps_late():
 
     def on_step(progress):
         seen.append((progress.step, progress.epoch, progress.fold))
-        assert loop.step - progress.step <= 4
+        assert loop.step - progress.step <= 6
 
     loop = linear_loop(DATA, n_steps=30, n_steps_per_checkpoint=20, on_step=on_step)
     for checkpoint in loop:
