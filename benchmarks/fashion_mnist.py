@@ -21,14 +21,16 @@ from flax import linen as nn
 from benchmarks.machine import describe_machine
 from flax_extra.data import ArrayData, read_idx
 from flax_extra.evaluation import EvalLoop, EvalTask
-from flax_extra.optimizer import singd
+from flax_extra.optimizer import scale_by_singd
 from flax_extra.training import TrainLoop, TrainTask
 
 BATCH_SIZE, N_VALIDATION = 256, 10_000
-SEARCH_SEED, RACE_SEEDS = 0, (1, 2, 3)
+SEARCH_SEED, RACE_SEEDS = 0, (4, 5, 6)
 SHORT = 0.5  # SINGD's schedule, as a share of AdamW's.
 RATES = (3e-3, 6e-3, 12e-3, 24e-3)
-# For each optimizer, a grid of eight, and four more that were chosen from what came before.
+CLIPPED = {"weight_decay": 0.03, "momentum": 0.7, "clip": 1.0}
+SELDOM = {"update_every": 10, "lr_cov": 0.4}
+# For each optimizer, a grid of eight, and twelve more that were chosen from what came before.
 TRIALS = {
     "adamw": [
         *({"rate": rate, "weight_decay": decay} for rate in RATES for decay in (0.01, 0.1)),
@@ -36,6 +38,14 @@ TRIALS = {
         {"rate": 12e-3, "weight_decay": 0.1, "b2": 0.99},
         {"rate": 16e-3, "weight_decay": 0.1, "b1": 0.8},
         {"rate": 16e-3, "weight_decay": 0.15, "b1": 0.95},
+        {"rate": 12e-3, "weight_decay": 0.1, "clip": 1.0},
+        {"rate": 16e-3, "weight_decay": 0.1, "clip": 1.0},
+        {"rate": 12e-3, "weight_decay": 0.1, "b2": 0.99, "clip": 0.5},
+        {"rate": 8e-3, "weight_decay": 0.2, "clip": 1.0},
+        {"rate": 9e-3, "weight_decay": 0.1},
+        {"rate": 12e-3, "weight_decay": 0.05},
+        {"rate": 12e-3, "weight_decay": 0.15, "eps": 1e-5},
+        {"rate": 12e-3, "weight_decay": 0.1, "b1": 0.85},
     ],
     "singd": [
         *({"rate": rate, "damping": damping} for rate in RATES for damping in (1e-3, 1e-2)),
@@ -43,12 +53,20 @@ TRIALS = {
         {"rate": 15e-3, "damping": 3e-3, "weight_decay": 0.03, "momentum": 0.7},
         {"rate": 15e-3, "damping": 1e-3, "weight_decay": 0.15, "momentum": 0.7},
         {"rate": 15e-3, "damping": 3e-3, "weight_decay": 0.12, "momentum": 0.7},
+        {"rate": 15e-3, "damping": 3e-3, **CLIPPED},
+        {"rate": 15e-3, "damping": 3e-3, **CLIPPED, **SELDOM},
+        {"rate": 25e-3, "damping": 5e-3, **CLIPPED, **SELDOM, "clip": 0.5},
+        {"rate": 15e-3, "damping": 1.5e-3, **CLIPPED, **SELDOM},
+        {"rate": 15e-3, "damping": 1.5e-3, **CLIPPED, **SELDOM, "clip": None, "bound": 20},
+        {"rate": 25e-3, "damping": 1e-3, **CLIPPED, **SELDOM, "clip": None, "bound": 10},
+        {"rate": 15e-3, "damping": 3e-4, **CLIPPED, **SELDOM, "clip": None, "bound": 20},
+        {"rate": 15e-3, "damping": 2e-3, **CLIPPED, **SELDOM, "bound": 100},
     ],
 }
 TUNED = {
     "adamw": {"rate": 12e-3, "weight_decay": 0.1},
-    # The search's runner-up. Its winner was 0.1 points ahead, but diverged on one seed of three.
-    "singd": {"rate": 6e-3, "damping": 1e-2, "weight_decay": 0.03},
+    # The best trial with a bound. Without one, the best diverge on about one seed in three.
+    "singd": {"rate": 15e-3, "damping": 2e-3, **CLIPPED, **SELDOM, "bound": 100},
 }
 
 
@@ -62,11 +80,25 @@ class CNN(nn.Module):
         return nn.Dense(10)(x)
 
 
-def make_optimizer(name, n_steps, rate, **options):
+def make_optimizer(name, n_steps, rate, clip=None, **options):
     schedule = optax.warmup_cosine_decay_schedule(0, rate, n_steps // 20, n_steps)
-    if name == "adamw":
-        return optax.adamw(schedule, **options)
-    return singd(schedule, update_every=5, lr_cov=0.2, normalize_lr_cov=True, **options)
+    make = optax.adamw if name == "adamw" else bounded_singd
+    return optax.chain(clipping(clip), make(schedule, **options))
+
+
+def bounded_singd(schedule, *, bound=None, momentum=0.9, weight_decay=0.0, **options):
+    """`singd`, with a bound on the norm of the preconditioned gradient."""
+    defaults = {"update_every": 5, "lr_cov": 0.2, "normalize_lr_cov": True}
+    return optax.chain(
+        scale_by_singd(**defaults | options),
+        clipping(bound),
+        optax.add_decayed_weights(weight_decay),
+        optax.sgd(schedule, momentum),
+    )
+
+
+def clipping(norm):
+    return optax.identity() if norm is None else optax.clip_by_global_norm(norm)
 
 
 class Point(NamedTuple):
