@@ -13,7 +13,7 @@ import numpy as np
 
 from flax_extra.cross_validation._features import Array
 from flax_extra.report._output import is_main_process
-from flax_extra.report._paths import local_folder
+from flax_extra.report._paths import local_folder, write_whole
 
 _FORMAT = 1
 
@@ -81,12 +81,5 @@ class FoldStore:
             ) from None
 
     def _write(self, path: Path, content: bytes) -> None:
-        if not is_main_process():
-            return
-        self._folder.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{path.name}.partial")
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        if is_main_process():
+            write_whole(path, content)

@@ -2,19 +2,23 @@
 
 import array
 import csv
+import io
+import itertools
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 from flax_extra._checks import optional_import
 from flax_extra.report._events import Event, EventT, metrics_of
 from flax_extra.report._output import is_main_process
+from flax_extra.report._paths import write_whole
 from flax_extra.state import Progress
 
 _COUNTERS = ("repeat", "fold", "epoch", "step")
+_Row = dict[str, Any]
 
 
 class History:
@@ -48,27 +52,53 @@ class History:
         """A copy of the rows, oldest first."""
         return list(self._rows())
 
-    def to_csv(self, path: str | os.PathLike[str]) -> None:
-        """Writes CSV. A column that a spreadsheet would read as a formula gets a leading `'`."""
-        if is_main_process():
-            columns = self._columns()
-            with _create(path) as file:
-                writer = csv.DictWriter(file, columns)
-                writer.writerow({column: _as_text(column) for column in columns})
-                writer.writerows(self._rows())
+    def to_csv(self, path: str | os.PathLike[str], *, keep_earlier: bool = False) -> None:
+        """Writes CSV. A column that a spreadsheet would read as a formula gets a leading `'`.
 
-    def to_jsonl(self, path: str | os.PathLike[str]) -> None:
-        """Writes JSON Lines. JSON has no NaN or infinity, so those become `null`."""
+        Args:
+            path: The file to replace.
+            keep_earlier: Whether to keep the file's rows from before this history's first step,
+                as a resumed run should. Calling again repeats no row.
+        """
         if is_main_process():
-            with _create(path) as file:
-                for row in self._rows():
-                    finite = {name: v if math.isfinite(v) else None for name, v in row.items()}
-                    file.write(json.dumps(finite) + "\n")
+            path = Path(path).expanduser().resolve()
+            earlier = self._earlier(path, csv.DictReader) if keep_earlier else []
+            names = (name for row in earlier for name in row)
+            columns = dict.fromkeys([*names, *map(_as_text, self._columns())])
+            text = io.StringIO()
+            writer = csv.DictWriter(text, columns)
+            writer.writeheader()
+            writer.writerows(earlier)
+            writer.writerows({_as_text(n): v for n, v in row.items()} for row in self._rows())
+            write_whole(path, text.getvalue().encode())
+
+    def to_jsonl(self, path: str | os.PathLike[str], *, keep_earlier: bool = False) -> None:
+        """As `to_csv`, in JSON Lines. JSON has no NaN or infinity, so those become `null`."""
+        if is_main_process():
+            path = Path(path).expanduser().resolve()
+            earlier = self._earlier(path, lambda f: map(json.loads, f)) if keep_earlier else []
+            rows = itertools.chain(earlier, map(_finite, self._rows()))
+            write_whole(path, "".join(f"{json.dumps(row)}\n" for row in rows).encode())
 
     def to_pandas(self) -> Any:
         """Returns a `pandas.DataFrame`, with NaN where a row lacks a column."""
         pandas = optional_import("pandas", needed_for="History.to_pandas")
         return pandas.DataFrame(self.rows, columns=self._columns())
+
+    def _earlier(self, path: Path, parse: Callable[[TextIO], Iterable[_Row]]) -> list[_Row]:
+        """The file's rows, less those of the steps that were trained again."""
+        if not path.exists():
+            return []
+        starts: dict[tuple[str, ...], float] = {}
+        for row in self._rows():
+            starts.setdefault(_fold(row), row["step"])
+        try:
+            with path.open(encoding="utf-8", newline="") as file:
+                return [r for r in parse(file) if int(r["step"]) < starts.get(_fold(r), math.inf)]
+        except (KeyError, TypeError, ValueError, csv.Error) as error:
+            raise ValueError(
+                f"{path} does not hold a history in this format: choose another path"
+            ) from error
 
     def _columns(self) -> list[str]:
         names = dict.fromkeys(name for names, _ in self._blocks for name in names)
@@ -93,7 +123,10 @@ def _as_text(cell: str) -> str:
     return f"'{cell}" if is_formula else cell
 
 
-def _create(path: str | os.PathLike[str]) -> TextIO:
-    path = Path(path).expanduser()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path.open("w", encoding="utf-8", newline="")
+def _fold(row: _Row) -> tuple[str, ...]:
+    """As text, which is how CSV gives it back."""
+    return tuple(str(row.get(name, "")) for name in ("repeat", "fold"))
+
+
+def _finite(row: _Row) -> _Row:
+    return {name: value if math.isfinite(value) else None for name, value in row.items()}

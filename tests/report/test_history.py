@@ -61,6 +61,38 @@ def test_json_lines_are_strict_json(history, tmp_path):
     ]
 
 
+@pytest.mark.parametrize("method", ["to_csv", "to_jsonl"])
+@pytest.mark.parametrize(
+    ("before", "after", "n_kept"),
+    [
+        # Step 3 was lost and is trained again, now with one more column.
+        ([checkpoint(n, **{"=a": {"b": n}}) for n in (1, 2, 3)], [checkpoint(3, c={"d": 0})], 2),
+        ([progress(1, fold=n, repeat=0) for n in (0, 1)], [progress(1, fold=1, repeat=0)], 1),
+        ([checkpoint(1, train={"loss": math.nan})], [], 1),
+    ],
+)
+def test_a_resumed_run_keeps_the_earlier_rows(method, before, after, n_kept, tmp_path):
+    def write(events, name, **options):
+        history = History()
+        for event in events:
+            history(event)
+        getattr(history, method)(tmp_path / name, **options)
+        return (tmp_path / name).read_text()
+
+    whole = write(before[:n_kept] + after, "whole")
+    write(before, "resumed", keep_earlier=True)
+    assert write(after, "resumed", keep_earlier=True) == whole
+    assert write(after, "resumed", keep_earlier=True) == whole
+
+
+@pytest.mark.parametrize("method", ["to_csv", "to_jsonl"])
+def test_a_file_that_is_no_history_is_not_continued(history, method, tmp_path):
+    (tmp_path / "notes").write_text("a\nb\n")
+    with pytest.raises(ValueError, match="does not hold a history"):
+        getattr(history, method)(tmp_path / "notes", keep_earlier=True)
+    assert (tmp_path / "notes").read_text() == "a\nb\n"
+
+
 def test_pandas(history):
     frame = history.to_pandas()
     assert frame["step"].tolist() == [1, 5]
