@@ -34,6 +34,15 @@ def as_table(x: Any, *, preprocess: bool) -> Any:
     return x
 
 
+def plain_array(values: Any) -> Array:
+    """As `np.asarray`, which would unmask what is masked, and not know bfloat16 for a float."""
+    if isinstance(values, np.ma.MaskedArray) and values.mask.any():
+        is_numeric = values.dtype.kind in "biuf"
+        return np.where(values.mask, np.nan if is_numeric else np.array(None), values.data)
+    array = np.asarray(values)
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
 def take(x: Any, rows: Array) -> Any:
     """Selects rows by position."""
     return x.iloc[rows] if is_frame(x) else x[rows]
@@ -140,9 +149,7 @@ def _as_array(x: Any) -> Array:
     if is_frame(x) and all(_holds_numbers(column) for _, column in x.items()):
         is_plain = x.to_numpy().dtype.kind in "biuf"
         x = x.to_numpy() if is_plain else np.transpose([_numbers(c) for _, c in x.items()])
-    array = np.asarray(x.toarray() if hasattr(x, "toarray") else x)
-    if array.dtype.name == "bfloat16":
-        array = array.astype(np.float32)
+    array = plain_array(x.toarray() if hasattr(x, "toarray") else x)
     if array.dtype.kind not in "biuf" or array.ndim == 0:
         raise ValueError(
             f"x must hold rows of numbers, but has dtype {array.dtype} and shape {array.shape}: "

@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
+from flax.errors import ModifyScopeVariableError
 
 from flax_extra._forward import Forward, modes
 from flax_extra.cross_validation._features import Array, fit_encoder
@@ -17,6 +19,8 @@ from flax_extra.cross_validation._splits import random_state
 from flax_extra.precision import _as_policy
 from flax_extra.state import Progress
 from flax_extra.training import TrainLoop, TrainTask
+
+_MODE_ADVICE = "give the model a `train` argument that switches it"
 
 
 class _FullBatches:
@@ -115,12 +119,23 @@ class Fitter:
         size = self.learner.batch_size
         # On one device, whatever trained it, and in full batches, so that one shape is compiled.
         variables = jax.device_put(jax.device_get(variables))
-        key = jax.random.key(0)
-        parts = []
-        for rows in np.resize(np.arange(len(x)), (math.ceil(len(x) / size), size)):
-            (outputs,), _ = self._forward(variables, (x[rows],), key)
-            parts.append(np.asarray(outputs, np.float32))
+        batches = np.resize(np.arange(len(x)), (math.ceil(len(x) / size), size))
+        parts = [self._predict(variables, x[rows], seed=0) for rows in batches]
+        again = self._predict(variables, x[batches[0]], seed=1)
+        if not np.allclose(again, parts[0], rtol=1e-3, atol=1e-3, equal_nan=True):
+            message = f"the predictions are random, as with dropout left on: {_MODE_ADVICE}"
+            warnings.warn(message, stacklevel=1)
         return np.concatenate(parts)[: len(x)]
+
+    def _predict(self, variables: Any, x: Array, *, seed: int) -> Array:
+        try:
+            (outputs,), _ = self._forward(variables, (x,), jax.random.key(seed))
+        except ModifyScopeVariableError as error:
+            raise ValueError(
+                "the model updates its state while predicting, as BatchNorm does in training "
+                f"mode: {_MODE_ADVICE}"
+            ) from error
+        return np.asarray(outputs, np.float32)
 
 
 def _check_outputs(outputs: Array, repeat: int, fold: int) -> None:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from flax_extra.cross_validation._features import Array, Scaler
+from flax_extra.cross_validation._features import Array, Scaler, plain_array
 from flax_extra.cross_validation._learner import Learner
 
 Score = Callable[..., Any]
@@ -150,7 +150,9 @@ def pose(learner: Learner, y: Any) -> tuple[Problem, Array]:
 
 
 def _as_targets(y: Any) -> Array:
-    values = np.asarray(y)
+    values = plain_array(y)
+    if values.dtype.kind == "U" and isinstance(y, list | tuple):
+        values = np.array(y, object)  # Or a NaN among strings would become the label "nan".
     if values.ndim == 0 or values.size == 0:
         raise ValueError(f"y must hold a target for each row, but got {y!r}")
     is_missing = np.asarray(y.isna()) if hasattr(y, "isna") else np.zeros(values.shape, bool)

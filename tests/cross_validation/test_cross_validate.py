@@ -145,6 +145,24 @@ def test_predicts_in_evaluation_mode(model):
     assert fold.probabilities[0, 0] > 0.8
 
 
+def test_a_model_that_stays_in_training_mode_is_noticed():
+    def run(layer):
+        model = nn.Sequential([layer, nn.Dense(3)])
+        cross_validate(Learner(model, n_epochs=1), X, Y, HOLD_OUT)
+
+    with pytest.warns(UserWarning, match="predictions are random.*`train` argument"):
+        run(nn.Dropout(0.5, deterministic=False))
+    with pytest.raises(ValueError, match=r"updates its state.*`train` argument"):
+        run(nn.BatchNorm(use_running_average=False))
+
+
+def test_a_masked_input_is_a_missing_one():
+    def loss(x):
+        return cross_validate(LINEAR, x, Y, HOLD_OUT).scores["loss"]
+
+    assert loss(np.ma.masked_greater(X, 9)) == loss(np.where(X > 9, np.nan, X)) != loss(X)
+
+
 @pytest.mark.parametrize(
     "options", [{"optimizer": singd(0.05, update_every=1)}, {"precision": "bfloat16"}]
 )
@@ -215,6 +233,10 @@ def test_outputs_that_are_not_finite_are_not_scored():
         ({"y": 0 * Y}, "at least two classes"),
         ({"y": ["a", None] * 30}, "missing or infinite in row 1"),
         ({"y": pd.Series([1, pd.NA] * 30, dtype="Int64")}, "missing or infinite in row 1"),
+        ({"y": ["a", np.nan] * 30}, "missing or infinite in row 1"),
+        ({"y": np.ma.masked_equal(Y, 1)}, "missing or infinite in row 1"),
+        ({"y": np.ma.masked_equal(["a", "?"] * 30, "?")}, "missing or infinite in row 1"),
+        ({"y": Y.astype(jnp.bfloat16)}, "pass task='classification'"),
         ({"y": [0.0, np.inf] * 30}, "missing or infinite in row 1"),
         ({"learner": Learner(nn.Dense(1), task="regression"), "y": ["a"] * 60}, "needs numbers"),
         ({"n_repeats": 0}, "n_repeats must be"),
