@@ -230,7 +230,7 @@ def _declared_layouts(
 
 def _others(leaves: Mapping[str, Any], layers: Sequence[Layer]) -> tuple[str, ...]:
     covered = {name for layer in layers for name in (layer.name, layer.bias)}
-    return tuple(name for name in leaves if name not in covered)
+    return tuple(name or "an array without a name" for name in leaves if name not in covered)
 
 
 def _warn_of_others(others: tuple[str, ...]) -> None:

@@ -47,6 +47,11 @@ def test_inject_hyperparams_may_inject_every_number(float64):
     assert_close(found, case.params("final"))
 
 
+def test_flattened_parameters_get_a_warning():
+    with pytest.warns(UserWarning, match="cannot precondition an array without a name"):
+        jax.eval_shape(optax.flatten(singd(0.1)).init, LAYER)
+
+
 def test_clipping_changes_the_gradient_and_not_the_curvature():
     half = optax.tree.norm(jax.grad(layer_loss)(LAYER, X)) / 2
     clipped = optax.chain(optax.clip_by_global_norm(half), singd(0.2))
