@@ -73,10 +73,7 @@ class ArrayData:
             self._position = (epoch, start + len(rows))
             if n_processes > 1:
                 rows = np.array_split(rows, n_processes)[process]
-            yield jax.tree.unflatten(
-                self._structure,
-                [leaf.take(rows, axis=0) if leaf.ndim else leaf for leaf in self._leaves],
-            )
+            yield jax.tree.unflatten(self._structure, [_take(leaf, rows) for leaf in self._leaves])
 
     def get_state(self) -> dict[str, int]:
         """Returns the position after the last batch yielded."""
@@ -112,6 +109,13 @@ class ArrayData:
         # Unlike Generator, RandomState gives the same order in every NumPy release.
         bits = np.random.MT19937([self._seed, epoch])
         return np.random.RandomState(bits).permutation(self._n_rows)
+
+
+def _take(array: Any, rows: Any) -> Any:
+    if not array.ndim:
+        return array
+    # `take` is the faster, but first copies the whole of a frame's values or of a strided view.
+    return array.take(rows, axis=0) if array.flags.c_contiguous else array[rows]
 
 
 def private_view(data: Any) -> Any:

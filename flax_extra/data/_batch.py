@@ -17,7 +17,7 @@ class Batch(NamedTuple):
 
     @property
     def n_rows(self) -> int:
-        if self.inputs and getattr(self.inputs[0], "ndim", 0):
+        if self.inputs and getattr(self.inputs[0], "ndim", None):
             return len(self.inputs[0])
         return next(int(leaf.shape[0]) for leaf in jax.tree.leaves(self) if leaf.ndim)
 

@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -73,3 +74,15 @@ def test_frames_are_taken_by_position():
 def test_mistakes(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake()
+
+
+def test_a_batch_of_a_strided_array_copies_only_its_own_rows():
+    windows = np.lib.stride_tricks.sliding_window_view(np.arange(10_000), 100)
+    batches = iter(ArrayData(windows, (), 2))
+    next(batches)
+    tracemalloc.start()
+    inputs, _ = next(batches)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    np.testing.assert_array_equal(inputs, windows[2:4])
+    assert peak < windows.nbytes / 10
