@@ -24,6 +24,8 @@ class Forward:
         streams: tuple[str, ...] | None,
         mutable: Any = False,
     ) -> None:
+        if isinstance(apply, jax.stages.Wrapped):  # Under its own `jit` it cannot take `mutable`.
+            apply = getattr(apply, "__wrapped__", apply)
         self._apply = apply if policy is None else policy.autocast(apply)
         self._streams = streams
         self._takes_rngs = _takes(apply, "rngs")

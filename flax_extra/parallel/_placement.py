@@ -153,7 +153,7 @@ def _put(leaf: Any, sharding: Sharding) -> Any:
 
 def _resolve(devices: Devices) -> tuple[Any, ...]:
     available = jax.devices()
-    if isinstance(devices, int):
+    if isinstance(devices, int | np.integer):
         if not 1 <= devices <= len(available):
             raise ValueError(
                 f"devices={devices}, but JAX has {len(available)}: ask for 1 to {len(available)}, "

@@ -131,8 +131,8 @@ def same_types(old: Any, new: Any, if_changed: Callable[[Any], Any] = lambda lea
         if after is before:
             return after
         after = jnp.asarray(after)
-        truncates = jnp.issubdtype(after.dtype, jnp.inexact) > jnp.issubdtype(before, jnp.inexact)
-        if after.shape != before.shape or truncates:
+        was_float, is_float = (jnp.issubdtype(x.dtype, jnp.inexact) for x in (before, after))
+        if after.shape != before.shape or (is_float and not was_float):
             raise ValueError(
                 f"a step turns {jax.tree_util.keystr(path)} from {before.dtype}{before.shape} into "
                 f"{after.dtype}{after.shape}: initialise it with the type and shape that it keeps"

@@ -114,6 +114,8 @@ def _own_copy(leaf: Any) -> Any:
 
 
 def _check_variables(variables: Any) -> None:
+    if isinstance(variables, Mapping) and not variables:
+        raise ValueError('init gave no variables: the model has no "params" to train')
     if not isinstance(variables, Mapping) or "params" not in variables:
         found = list(variables) if isinstance(variables, Mapping) else type(variables).__name__
         raise ValueError(

@@ -179,3 +179,16 @@ def test_frozen_groups_stay_bit_identical_in_fine_tuning():
     tuned = last(make_loop(model, batches(8, 8), init=variables, optimizer=optimizer, devices=4))
     assert_same(tuned.model_params["Dense_0"], variables["params"]["Dense_0"])
     assert norm(tuned.model_params["Dense_1"]["bias"]) > 0.1
+
+
+def test_an_optimizer_may_keep_a_random_key():
+    data, variables, optimizer = batches(4, 4), variables_of(LINEAR), optax.noisy_sgd(0.1, key=0)
+    found = last(make_loop(LINEAR, data, init=variables, optimizer=optimizer))
+    assert_close(found.variables, by_hand(LINEAR, variables, optimizer, data)[0])
+
+
+def test_apply_may_be_under_jit_already():
+    data = batches(4)
+    task = TrainTask(jax.jit(LINEAR.apply), optax.sgd(0.1), mse, data)
+    found = last(TrainLoop(LINEAR.init, task, KEY, devices=1, stdout=False))
+    assert_close(found.variables, last(linear_loop(data)).variables)
