@@ -80,12 +80,12 @@ class Feed:
         messages = gather_bytes(encode(position))
         return position if len(set(messages)) == 1 else [decode(message) for message in messages]
 
-    def release(self, *, for_good: bool) -> None:
+    def release(self, *, workers_too: bool) -> None:
         """Lets a loader's threads end. Taking another batch opens it again."""
         if self._source.is_open and not self._source.n_owed:
             position = self._remember_position()
-            if self._source.release(position, for_good=for_good):
-                self._ahead = None
+            if self._source.release(position, workers_too=workers_too):
+                self._ahead = self._error = None  # That batch is fetched again.
 
     def _remember_position(self) -> dict[str, Any]:
         if self._position is None:

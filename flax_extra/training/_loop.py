@@ -133,10 +133,11 @@ class TrainLoop:
                     del checkpoint  # Its arrays are as large as the run's.
             except SystemExit:
                 raise
-            except BaseException:  # A `break` arrives here too.
+            except BaseException as error:  # A `break` arrives here too.
                 if self._signals.terminating:
                     self._signals.exit_soon()
-                self._feed.release(for_good=False)
+                # Ctrl-C reaches a loader's workers too, and ends them: going on needs new ones.
+                self._feed.release(workers_too=not isinstance(error, GeneratorExit))
                 raise
 
     def __next__(self) -> Checkpoint:
@@ -163,7 +164,7 @@ class TrainLoop:
         self._run_id, self._stage_state = stored.run_id, stored.stage_state
         self._run = Run(self._setup, jax.block_until_ready(state), step, key, self._in_flight)
         if self._is_at_n_steps():
-            self._feed.release(for_good=True)
+            self._feed.release(workers_too=True)
         else:
             self._feed.pass_over_used()
         return state.params
@@ -262,5 +263,5 @@ class TrainLoop:
         self._elapsed = 0.0
         self._run.begin_interval()
         if checkpoint.is_last:
-            self._feed.release(for_good=True)
+            self._feed.release(workers_too=True)
         return checkpoint

@@ -96,7 +96,7 @@ class Source:
                 )
             self.count(n_dropped)
 
-    def release(self, position: Mapping[str, Any], *, for_good: bool) -> bool:
+    def release(self, position: Mapping[str, Any], *, workers_too: bool) -> bool:
         """Closes the iterator if it may hold threads, to reopen it at `position` when needed.
 
         Without a state that means skipping, and perhaps a new shuffle: not for a mere `break`.
@@ -105,7 +105,7 @@ class Source:
         if iterator is self._data or _has_state(self._data):
             return False
         n_workers = getattr(self._data, "num_workers", 0)  # A torch DataLoader's.
-        if not (_has_state(iterator) or (for_good and n_workers)):
+        if not (_has_state(iterator) or (workers_too and n_workers)):
             return False
         self._close_iterator()
         self._released_state = position.get("state")

@@ -114,3 +114,26 @@ def test_elapsed_time_spans_the_work_of_the_device_and_not_the_stages():
     time.sleep(0.05)
     started, checkpoint, ended = time.perf_counter(), next(loop), time.perf_counter()
     assert moments[2] - moments[1] < checkpoint.elapsed_time <= ended - started
+
+
+def test_ctrl_c_lets_the_workers_of_a_loader_go_and_loses_no_batch():
+    class Loader:
+        num_workers, n_open = 1, 0
+
+        def __iter__(self):
+            self.n_open += 1
+            try:
+                yield from DATA
+            finally:
+                self.n_open -= 1
+
+    def on_step(progress):
+        if progress.step == 1:
+            raise KeyboardInterrupt
+
+    loader = Loader()
+    loop = linear_loop(loader, n_steps=5, on_step=on_step)
+    with pytest.raises(KeyboardInterrupt):
+        list(loop)
+    assert loader.n_open == 0
+    assert_same(last(loop).variables, last(linear_loop(DATA, n_steps=5)).variables)
