@@ -25,12 +25,13 @@ from flax_extra.optimizer import scale_by_singd
 from flax_extra.training import TrainLoop, TrainTask
 
 BATCH_SIZE, N_VALIDATION = 256, 10_000
-SEARCH_SEED, RACE_SEEDS = 0, (4, 5, 6)
+SEARCH_SEED, RACE_SEEDS = 0, (7, 8, 9)
 SHORT = 0.5  # SINGD's schedule, as a share of AdamW's.
 RATES = (3e-3, 6e-3, 12e-3, 24e-3)
 CLIPPED = {"weight_decay": 0.03, "momentum": 0.7, "clip": 1.0}
 SELDOM = {"update_every": 10, "lr_cov": 0.4}
-# For each optimizer, a grid of eight, and twelve more that were chosen from what came before.
+SETTLING = {"update_every": 10, "lr_cov": optax.linear_schedule(0.4, 0.08, 200)}
+# For each optimizer, a grid of eight, and thirteen more that were chosen from what came before.
 TRIALS = {
     "adamw": [
         *({"rate": rate, "weight_decay": decay} for rate in RATES for decay in (0.01, 0.1)),
@@ -46,6 +47,7 @@ TRIALS = {
         {"rate": 12e-3, "weight_decay": 0.05},
         {"rate": 12e-3, "weight_decay": 0.15, "eps": 1e-5},
         {"rate": 12e-3, "weight_decay": 0.1, "b1": 0.85},
+        {"rate": 14e-3, "weight_decay": 0.1, "b1": 0.85},
     ],
     "singd": [
         *({"rate": rate, "damping": damping} for rate in RATES for damping in (1e-3, 1e-2)),
@@ -61,12 +63,13 @@ TRIALS = {
         {"rate": 25e-3, "damping": 1e-3, **CLIPPED, **SELDOM, "clip": None, "bound": 10},
         {"rate": 15e-3, "damping": 3e-4, **CLIPPED, **SELDOM, "clip": None, "bound": 20},
         {"rate": 15e-3, "damping": 2e-3, **CLIPPED, **SELDOM, "bound": 100},
+        {"rate": 15e-3, "damping": 2e-3, **CLIPPED, **SETTLING},
     ],
 }
 TUNED = {
-    "adamw": {"rate": 12e-3, "weight_decay": 0.1},
-    # The best trial with a bound. Without one, the best diverge on about one seed in three.
-    "singd": {"rate": 15e-3, "damping": 2e-3, **CLIPPED, **SELDOM, "bound": 100},
+    "adamw": {"rate": 14e-3, "weight_decay": 0.1, "b1": 0.85},
+    # Trials that keep lr_cov at 0.4 score as well, but diverge on about one seed in three.
+    "singd": {"rate": 15e-3, "damping": 2e-3, **CLIPPED, **SETTLING},
 }
 
 

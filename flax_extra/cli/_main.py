@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: _report("warning", message)
             args.devices = _devices(args.devices)
             args.run(args)
-    except (ValueError, OSError, ImportError, MemoryError) as error:
+    except (ValueError, OSError, RuntimeError, ImportError, MemoryError) as error:
         _report("error", error)
         return 1
     except KeyboardInterrupt:
