@@ -68,7 +68,7 @@ TRIALS = {
 }
 TUNED = {
     "adamw": {"rate": 14e-3, "weight_decay": 0.1, "b1": 0.85},
-    # Trials that keep lr_cov at 0.4 score as well, but diverge on about one seed in three.
+    # Trials that keep lr_cov at 0.4 score higher, but diverge on about one seed in three.
     "singd": {"rate": 15e-3, "damping": 2e-3, **CLIPPED, **SETTLING},
 }
 
