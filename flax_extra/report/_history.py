@@ -93,7 +93,7 @@ class History:
         for row in self._rows():
             starts.setdefault(_fold(row), row["step"])
         try:
-            with path.open(encoding="utf-8", newline="") as file:
+            with path.open(encoding="utf-8-sig", newline="") as file:  # A spreadsheet adds a BOM.
                 return [r for r in parse(file) if int(r["step"]) < starts.get(_fold(r), math.inf)]
         except (KeyError, TypeError, ValueError, csv.Error) as error:
             raise ValueError(

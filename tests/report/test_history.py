@@ -84,6 +84,9 @@ def test_a_resumed_run_keeps_the_earlier_rows(method, before, after, n_kept, tmp
     assert write(after, "resumed", keep_earlier=True) == whole
     assert write(after, "resumed", keep_earlier=True) == whole
 
+    (tmp_path / "from windows").write_text(write(before, "plain"), "utf-8-sig", newline="\r\n")
+    assert write(after, "from windows", keep_earlier=True) == whole
+
 
 @pytest.mark.parametrize("method", ["to_csv", "to_jsonl"])
 def test_a_file_that_is_no_history_is_not_continued(history, method, tmp_path):
