@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -141,7 +141,13 @@ def _numbers(column: Any) -> Array:
 
 
 def _categories(column: Any) -> list[Any]:
-    pairs = zip(column.tolist(), column.isna().tolist(), strict=True)
+    values = column.tolist()
+    if nested := [value for value in values if not isinstance(value, Hashable)]:
+        raise ValueError(
+            f"the column {column.name!r} has cells of type {type(nested[0]).__name__}: "
+            "give each value a column of its own, or pass x as one array"
+        )
+    pairs = zip(values, column.isna().tolist(), strict=True)
     return [None if is_missing else value for value, is_missing in pairs]
 
 

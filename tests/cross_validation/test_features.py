@@ -77,6 +77,8 @@ def test_what_passes_as_it_is(x, preprocess):
         (pd.DataFrame({"c": ["a"]}), False, "preprocess=True"),
         (pd.DataFrame({"c": [0, np.inf]}), True, "the column 'c' has inf in row 1"),
         (pd.DataFrame({"c": [0, "?"]}), True, "the column 'c' mixes numbers"),
+        (pd.DataFrame({"c": [[0.5, 1], [2, 3]]}), True, "the column 'c' has cells of type list"),
+        (pd.DataFrame({"c": list(np.eye(2))}), True, "the column 'c' has cells of type ndarray"),
         (np.full((1, 2, 2), np.nan), True, "x has nan in row 0"),
         (np.full((1, 2), np.nan), False, "x has nan in row 0"),
         (np.zeros((0, 2)), True, "x is empty"),
