@@ -90,7 +90,7 @@ def _document(folder: Path) -> dict[str, Any]:
     document = _json(folder, DOCUMENT)
     # The version comes first, because a later format may be checked in another way.
     version = document.get("format")
-    if isinstance(version, int) and version > FORMAT:
+    if isinstance(version, int) and version > FORMAT and not _is_flipped(folder, document):
         raise ValueError(
             f"{folder} has format version {version}, which is newer than the {FORMAT} that this "
             "release reads: upgrade flax_extra"
@@ -99,6 +99,17 @@ def _document(folder: Path) -> dict[str, Any]:
     if str(document["step"]) != folder.name:
         raise _damaged(folder, f"it holds step {document['step']}")
     return document
+
+
+def _is_flipped(folder: Path, document: dict[str, Any]) -> bool:
+    """Whether the version is ours with one bit flipped, which the checksum can tell."""
+    if (document["format"] ^ FORMAT).bit_count() != 1:
+        return False
+    crc = zlib.crc32(json.dumps(document | {"format": FORMAT}).encode())
+    try:
+        return bool(f"{crc:08x}" == _json(folder, _CHECKSUMS).get(DOCUMENT))
+    except DamagedCheckpointError:
+        return False
 
 
 def _json(folder: Path, name: str) -> dict[str, Any]:

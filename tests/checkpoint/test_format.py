@@ -71,6 +71,18 @@ def test_a_newer_format_is_refused_not_skipped(tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.parametrize("has_checksums", [True, False])
+def test_a_whole_step_of_format_3_is_not_taken_for_a_flipped_bit(has_checksums, tmp_path):
+    write_all(CheckpointFileWriter(tmp_path), [1, 2])
+    document, checksums = tmp_path / "2" / "checkpoint.json", tmp_path / "2" / "checksums.json"
+    document.write_text(json.dumps({**json.loads(document.read_text()), "format": 3}))
+    checksums.write_text(json.dumps({document.name: f"{zlib.crc32(document.read_bytes()):08x}"}))
+    if not has_checksums:
+        checksums.unlink()
+    with pytest.raises(ValueError, match="format version 3"):
+        CheckpointFileReader(tmp_path).read()
+
+
 def test_a_step_opens_without_this_package(tmp_path):
     CheckpointFileWriter(tmp_path)(fixture_checkpoint())
     import orbax.checkpoint as ocp  # After the writer, which keeps this import from warning.

@@ -54,8 +54,16 @@ def test_a_flipped_bit_anywhere_in_the_json_is_noticed(reader, name):
     original = file.read_bytes()
     for i, byte in enumerate(original):
         file.write_bytes(original[:i] + bytes([byte ^ (1 << i % 8)]) + original[i + 1 :])
-        with pytest.raises(ValueError, match=r"is damaged|format version"):
+        with pytest.raises(DamagedCheckpointError):
             reader.read(10)
+
+
+@pytest.mark.parametrize("version", [b"3", b"5", b"9"])
+def test_a_flipped_bit_in_the_version_is_not_taken_for_a_newer_format(reader, version):
+    file = reader.dir / "10" / "checkpoint.json"
+    file.write_bytes(file.read_bytes().replace(b'"format": 1', b'"format": ' + version))
+    with pytest.warns(UserWarning, match="10 is damaged"):
+        assert reader.read().step == 2
 
 
 @pytest.mark.parametrize("make", [lambda _, stray: stray.mkdir(), shutil.copytree])
