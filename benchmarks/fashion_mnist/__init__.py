@@ -1,0 +1,1 @@
+"""SINGD against AdamW on Fashion-MNIST."""
