@@ -1,10 +1,11 @@
 """The folder of one step, as docs/checkpoint-format.md describes it."""
 
+import io
 import json
 import os
 import zlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from flax_extra._checks import whole_number
 from flax_extra.checkpoint import _orbax
@@ -105,9 +106,9 @@ def _is_flipped(folder: Path, document: dict[str, Any]) -> bool:
     """Whether the version is ours with one bit flipped, which the checksum can tell."""
     if (document["format"] ^ FORMAT).bit_count() != 1:
         return False
-    crc = zlib.crc32(json.dumps(document | {"format": FORMAT}).encode())
+    mended = io.BytesIO(json.dumps(document | {"format": FORMAT}).encode())
     try:
-        return bool(f"{crc:08x}" == _json(folder, _CHECKSUMS).get(DOCUMENT))
+        return bool(_stream_checksum(mended) == _json(folder, _CHECKSUMS).get(DOCUMENT))
     except DamagedCheckpointError:
         return False
 
@@ -132,10 +133,14 @@ def _verify_file(folder: Path, name: str) -> None:
 
 
 def _checksum(file: os.PathLike[str]) -> str:
-    crc = 0
     with open(file, "rb") as stream:
-        while block := stream.read(1 << 20):
-            crc = zlib.crc32(block, crc)
+        return _stream_checksum(stream)
+
+
+def _stream_checksum(stream: BinaryIO) -> str:
+    crc = 0
+    while block := stream.read(1 << 20):
+        crc = zlib.crc32(block, crc)
     return f"{crc:08x}"
 
 
