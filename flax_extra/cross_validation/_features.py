@@ -142,11 +142,12 @@ def _numbers(column: Any) -> Array:
 
 def _categories(column: Any) -> list[Any]:
     values = column.tolist()
-    if nested := [value for value in values if not isinstance(value, Hashable)]:
-        raise ValueError(
-            f"the column {column.name!r} has cells of type {type(nested[0]).__name__}: "
-            "give each value a column of its own, or pass x as one array"
-        )
+    for kind in dict.fromkeys(map(type, values)):
+        if not issubclass(kind, Hashable):
+            raise ValueError(
+                f"the column {column.name!r} has cells of type {kind.__name__}: "
+                "give each value a column of its own, or pass x as one array"
+            )
     pairs = zip(values, column.isna().tolist(), strict=True)
     return [None if is_missing else value for value, is_missing in pairs]
 

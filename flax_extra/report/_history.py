@@ -64,12 +64,13 @@ class History:
             path = Path(path).expanduser().resolve()
             earlier = self._earlier(path, csv.DictReader) if keep_earlier else []
             names = (name for row in earlier for name in row)
-            columns = dict.fromkeys([*names, *map(_as_text, self._columns())])
+            headers = {name: _as_text(name) for name in self._columns()}
+            columns = dict.fromkeys([*names, *headers.values()])
             text = io.StringIO()
             writer = csv.DictWriter(text, columns)
             writer.writeheader()
             writer.writerows(earlier)
-            writer.writerows({_as_text(n): v for n, v in row.items()} for row in self._rows())
+            writer.writerows({headers[n]: v for n, v in row.items()} for row in self._rows())
             write_whole(path, text.getvalue().encode())
 
     def to_jsonl(self, path: str | os.PathLike[str], *, keep_earlier: bool = False) -> None:
