@@ -8,8 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from flax_extra._checks import one_of, whole_number
-from flax_extra._forward import (
+from flax_extra._internal.batch import Batch
+from flax_extra._internal.checks import one_of, whole_number
+from flax_extra._internal.in_flight import InFlight
+from flax_extra.data import Cursor, check_iterable
+from flax_extra.precision import Policy, as_policy
+from flax_extra.sharding import STRATEGIES, Peers, Placement
+from flax_extra.state import Checkpoint, Layout
+from flax_extra.step import (
     Forward,
     Scores,
     Streams,
@@ -18,13 +24,7 @@ from flax_extra._forward import (
     check_metrics,
     explained,
 )
-from flax_extra.data._array_data import private_view
-from flax_extra.data._batch import Batch, check_iterable
-from flax_extra.parallel._in_flight import InFlight
-from flax_extra.parallel._placement import STRATEGIES, Devices, Peers, Placement
-from flax_extra.parallel._shares import BatchReader
-from flax_extra.precision import Policy, _as_policy
-from flax_extra.state import Checkpoint, Layout
+from flax_extra.typing import Devices
 
 __all__ = ["EvalLoop", "EvalTask"]
 
@@ -51,7 +51,7 @@ class EvalTask:
         check_function("apply", self.apply)
         check_metrics(self.metrics)
         check_iterable(self.data)
-        _as_policy(self.precision)
+        as_policy(self.precision)
         if not self.metrics:
             raise ValueError("metrics is empty: name at least one, as in dict(loss=loss_fn)")
 
@@ -99,7 +99,7 @@ class EvalLoop:
         self._devices, self._strategy, self._axis_name = devices, strategy, axis_name
         self._key = as_key(rnkey)
         self._forward = Forward(
-            task.apply, _as_policy(task.precision), Streams.of(collections).apply
+            task.apply, as_policy(task.precision), Streams.of(collections).apply
         )
         self._compiled: dict[Layout, Any] = {}
 
@@ -136,7 +136,7 @@ class EvalLoop:
         key = placement.put(self._key)
         in_flight: InFlight[None] = InFlight()
         totals = np.zeros((2, len(self._task.metrics)), np.float64)
-        for number, batch in self._batches(BatchReader(placement, in_flight)):
+        for number, batch in self._batches(placement, in_flight):
             with explained("apply", training=False):
                 result = evaluate(variables, key, np.uint32(number), placement.put_batch(batch))
             in_flight.add(result, None)
@@ -144,18 +144,20 @@ class EvalLoop:
         rest = in_flight.finished(wait_for_all=True)
         return totals + sum(np.asarray(done, np.float64) for done, _ in rest)
 
-    def _batches(self, reader: BatchReader) -> Iterator[tuple[int, Batch]]:
-        iterator = iter(private_view(self._task.data))
+    def _batches(
+        self, placement: Placement, in_flight: InFlight[None]
+    ) -> Iterator[tuple[int, Batch]]:
+        cursor = Cursor(self._task.data, placement, wait_for_devices=in_flight.wait)
         for number in itertools.islice(itertools.count(1), self._n_steps):
-            batch = reader.read(iterator, number)
-            if batch is None and number == 1:
+            fetched = cursor.take(number, may_restart=False)
+            if fetched is None and number == 1:
                 raise ValueError(
                     f"the data of the group {self._group!r} is empty: it gave no batch. "
                     "A generator runs out; a list or ArrayData serves every checkpoint"
                 )
-            if batch is None:
+            if fetched is None:
                 return
-            yield number, batch
+            yield number, fetched.batch
 
 
 def _compile(task: EvalTask, forward: Forward, placement: Placement) -> Any:

@@ -15,8 +15,8 @@ from flax import errors, nnx
 from flax.core.scope import in_filter
 from flax.traverse_util import unflatten_dict
 
-from flax_extra._forward._modes import switches
 from flax_extra.state import Checkpoint
+from flax_extra.step import switches
 
 __all__ = ["Adapter", "Loss", "adapt"]
 

@@ -11,7 +11,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.typing import DTypeLike
 
-from flax_extra import _jaxpr
+from flax_extra._internal.checks import floating_dtype
+from flax_extra._internal.jaxpr import core as _jaxpr
 
 __all__ = ["Policy", "cast"]
 
@@ -28,7 +29,7 @@ def cast(tree: _T, dtype: DTypeLike) -> _T:
     >>> batch["x"].dtype.name, batch["y"].dtype.name
     ('bfloat16', 'int32')
     """
-    target = _floating_dtype("dtype", dtype)
+    target = floating_dtype("dtype", dtype)
 
     def cast_leaf(leaf: Any) -> Any:
         if not _is_floating(leaf):
@@ -59,7 +60,7 @@ class Policy:
 
     def __post_init__(self) -> None:
         for name in ("compute_dtype", "master_dtype"):
-            object.__setattr__(self, name, _floating_dtype(name, getattr(self, name)))
+            object.__setattr__(self, name, floating_dtype(name, getattr(self, name)))
 
     def to_compute(self, tree: _T) -> _T:
         """Returns `tree` with its floating-point leaves in `compute_dtype`."""
@@ -87,25 +88,12 @@ class Policy:
         return mixed
 
 
-def _as_policy(precision: Policy | DTypeLike | None) -> Policy | None:
+def as_policy(precision: Policy | DTypeLike | None) -> Policy | None:
     """Reads a `precision=` argument."""
     if precision is None or isinstance(precision, Policy):
         return precision
-    dtype = _floating_dtype("precision", precision)
+    dtype = floating_dtype("precision", precision)
     return Policy(dtype, dtype if dtype.itemsize > 4 else jnp.float32)
-
-
-def _floating_dtype(name: str, value: Any) -> np.dtype[Any]:
-    try:
-        dtype: np.dtype[Any] = np.dtype(value)
-        if value is not None and jnp.issubdtype(dtype, jnp.floating):
-            return dtype
-    except (TypeError, ValueError):
-        pass
-    raise ValueError(
-        f"{name} must be a floating-point type, such as 'bfloat16', 'float16' or 'float32', "
-        f"but got {value!r}"
-    )
 
 
 def _is_floating(leaf: Any) -> bool:

@@ -4,24 +4,55 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-__all__ = ["Checkpoint", "Layout", "Progress"]
+import jax
+import optax
+
+from flax_extra._internal.eval_weights import evaluation_params
+from flax_extra._internal.origin import Origin
+from flax_extra._internal.trees import without
+from flax_extra.typing import Params, PyTree, Strategy, Variables
+
+__all__ = ["Checkpoint", "Layout", "Progress", "TrainState"]
+
+_ARRAY_FIELDS = frozenset({"model_params", "model_state", "optimizer_state"})
+
+
+class TrainState(NamedTuple):
+    """What a training step takes and returns.
+
+    Attributes:
+        params: What is under `"params"` in the model's variables.
+        model_state: The model's other collections, such as `"batch_stats"`.
+        optimizer_state: Any pytree of arrays, such as an optax state.
+    """
+
+    params: Params
+    model_state: Variables
+    optimizer_state: optax.OptState
 
 
 class Layout(NamedTuple):
-    """Where and how a checkpoint was trained, so that evaluation can do the same."""
+    """Where and how a checkpoint was trained, so that evaluation can do the same.
 
-    devices: tuple[Any, ...]
-    strategy: str
-    axis_name: str
+    Attributes:
+        devices: The devices, or the mesh if one was given.
+        strategy: How the batch and the state were split among them.
+        axis_name: The axis, or the axes, that split the batch.
+    """
+
+    devices: "tuple[jax.Device, ...] | jax.sharding.Mesh"
+    strategy: Strategy
+    axis_name: str | tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
     """A run as it stands after one step.
 
-    Its arrays have no device axis, and stay valid for as long as you hold them.
+    Its arrays have no device axis, and stay valid for as long as you hold them, unless the loop
+    was given `donate_checkpoints=True`.
 
     Attributes:
         step: The number of steps trained since the run began.
@@ -39,27 +70,74 @@ class Checkpoint:
             checkpoints of a resumed loop.
         n_steps: The step at which the loop will stop, where it is known. It is not stored.
         layout: The devices and strategy of the loop. It is not stored.
+        epoch: The pass over the data that `step` belongs to, from 0.
+        is_preempted: Whether SIGTERM caused this checkpoint, or cut its evaluation short.
     """
 
     step: int
-    model_params: Any = field(default_factory=dict, repr=False)
-    model_state: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    optimizer_state: Any = field(default=None, repr=False)
+    model_params: Params = field(default_factory=dict, repr=False)
+    model_state: Variables = field(default_factory=dict, repr=False)
+    optimizer_state: optax.OptState = field(default=None, repr=False)
     loss: float = math.nan
     n_completed_steps: int = 0
     elapsed_time: float = 0.0
     is_last: bool = False
     metrics: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     run_id: str = ""
-    data_state: Any = field(default=None, repr=False)
+    data_state: PyTree = field(default=None, repr=False)
     stage_state: Mapping[str, Any] = field(default_factory=dict, repr=False)
     n_steps: int | None = field(default=None, repr=False)
     layout: Layout | None = field(default=None, repr=False)
+    epoch: int = 0
+    is_preempted: bool = False
+    _origin: Origin = field(default_factory=Origin, repr=False)
+
+    def __post_init__(self) -> None:
+        # Replaced weights must not be kept alive by the record of which ones were trained.
+        if self._origin.trained_leaves and not self._origin.has_trained(vars(self)["model_params"]):
+            object.__setattr__(
+                self, "_origin", dataclasses.replace(self._origin, trained_leaves=())
+            )
+
+    if not TYPE_CHECKING:  # A type checker would take any misspelt attribute for a valid one.
+
+        def __getattribute__(self, name: str) -> object:
+            if name in _ARRAY_FIELDS and (loan := self._origin.loan) and loan.has_ended:
+                raise ValueError(
+                    f"{name} of step {self.step} was donated to the next training step, because "
+                    "the loop has donate_checkpoints=True: use a checkpoint before the loop goes "
+                    "on, copy what you need from it, or read the stored one"
+                )
+            return object.__getattribute__(self, name)
 
     @property
     def variables(self) -> dict[str, Any]:
         """The parameters and the other collections, as `model.apply` takes them."""
         return {"params": self.model_params, **self.model_state}
+
+    @property
+    def trainable_params(self) -> Params:
+        """The part of `model_params` that the task's `trainable` selects."""
+        return without(self.model_params, self._origin.frozen)
+
+    @property
+    def eval_variables(self) -> dict[str, Any]:
+        """The weights to evaluate and to ship.
+
+        They are the moving average under `average_weights`, the evaluation point under optax's
+        schedule-free optimizers, and otherwise `variables`, as they also are once `model_params`
+        has been replaced.
+        """
+        if not self._origin.has_trained(self.model_params):
+            return self.variables
+        params = evaluation_params(self.optimizer_state, self.model_params)
+        return {"params": params, **self.model_state}
+
+    @property
+    def flat_metrics(self) -> dict[str, float]:
+        """The metrics as `{"group/name": value}`, which is what experiment trackers take."""
+        groups = self.metrics.items()
+        return {f"{group}/{name}": x for group, values in groups for name, x in values.items()}
 
     def replace(self, **changes: Any) -> Self:
         """Returns a copy with the given fields changed."""
@@ -75,7 +153,7 @@ class Checkpoint:
         """Returns `metrics[group][name]`, or raises a `ValueError` that lists what there is."""
         if name in self.metrics.get(group, {}):
             return self.metrics[group][name]
-        known = ", ".join(f"{g}/{n}" for g, values in self.metrics.items() for n in values)
+        known = ", ".join(self.flat_metrics)
         raise ValueError(
             f"step {self.step} has no metric {group}/{name} (it has {known or 'none'}): "
             "check the name and the group, and put the stage that computes it earlier"

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from flax_extra.model import RNNLM, SmallCNN
-from flax_extra.precision import Policy, _as_policy, cast
+from flax_extra.precision import Policy, as_policy, cast
 from tests.equations import product_types
 
 X = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
@@ -21,16 +21,16 @@ def test_cast_touches_only_floats():
 
 def test_a_policy_is_a_value():
     policy = Policy("float16")
-    assert {policy, Policy(jnp.float16, "float32"), _as_policy("float16")} == {policy}
+    assert {policy, Policy(jnp.float16, "float32"), as_policy("float16")} == {policy}
     assert policy.to_compute(X).dtype == jnp.float16
     assert policy.to_master(policy.to_compute(X)).dtype == jnp.float32
-    assert _as_policy(None) is None
+    assert as_policy(None) is None
 
 
 @pytest.mark.parametrize("value", ["fp16", "int32", 16, ["float16"]])
 def test_what_is_not_a_floating_type_is_refused(value):
     with pytest.raises(ValueError, match=r"precision must be.*'bfloat16'"):
-        _as_policy(value)
+        as_policy(value)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from flax.errors import FlaxError
 
-from flax_extra.data._batch import Batch
+from flax_extra._internal.batch import Batch
 
 _FIX = "use a smaller batch or smaller inputs"
 # What JAX, Flax and a model's own arithmetic raise when shapes do not agree.

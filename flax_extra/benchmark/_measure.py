@@ -9,20 +9,22 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from flax_extra._checks import whole_number
-from flax_extra._forward import Streams, explained, modes
+from flax_extra._internal.batch import Batch
+from flax_extra._internal.checks import whole_number
+from flax_extra._internal.jaxpr.flops import count_flops, without_tuned_paths
 from flax_extra.benchmark import _fit
-from flax_extra.benchmark._flops import count_flops, without_tuned_paths
 from flax_extra.benchmark._measurement import Measurement
-from flax_extra.data._batch import Batch, as_arguments, count_rows
-from flax_extra.parallel._placement import Devices, Placement
+from flax_extra.data import as_batch
 from flax_extra.precision import Policy
+from flax_extra.sharding import Placement
+from flax_extra.step import Streams, explained, modes
 from flax_extra.training._collections import mutable_filter
 from flax_extra.training._gradients import TrainState
 from flax_extra.training._program import Program, Setup
 from flax_extra.training._start import fresh_state
 from flax_extra.training._step import TrainStep
 from flax_extra.training._task import TrainTask
+from flax_extra.typing import Devices
 
 # The first run loads the program, and the second finds the allocator settled.
 _N_WARM_UPS = 2
@@ -128,8 +130,8 @@ def _floating(tree: Any) -> list[Any]:
 
 
 def _as_batch(inputs: Any) -> Batch:
-    batch = Batch(as_arguments(inputs), ())
-    if not count_rows(*batch):
+    batch = as_batch((inputs, ()), 1)
+    if not batch.n_rows:
         raise ValueError("inputs have 0 rows: give at least one example")
     return batch
 

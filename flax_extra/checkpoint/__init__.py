@@ -7,6 +7,9 @@ from flax_extra.checkpoint._reader import (
     HighestCheckpointFileReader,
     LowestCheckpointFileReader,
 )
+from flax_extra.checkpoint._reader import Reader as Reader
+from flax_extra.checkpoint._reader import find_stored as find_stored
+from flax_extra.checkpoint._structure import conform as conform
 from flax_extra.checkpoint._writer import CheckpointFileWriter
 from flax_extra.report._console import SummaryLogger
 from flax_extra.report._tensorboard import SummaryWriter

@@ -6,10 +6,10 @@ import os
 import shutil
 from typing import ClassVar
 
+from flax_extra._internal.files import local_folder
+from flax_extra._internal.processes import on_first
 from flax_extra.checkpoint import _folder
 from flax_extra.checkpoint._writer import Writer
-from flax_extra.parallel._outcomes import on_first
-from flax_extra.report._paths import local_folder
 from flax_extra.state import Checkpoint
 
 

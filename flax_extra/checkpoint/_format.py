@@ -7,10 +7,11 @@ import zlib
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from flax_extra._checks import whole_number
+from flax_extra._internal.checks import whole_number
+from flax_extra._internal.json_values import Arrays, from_json, to_json
+from flax_extra._internal.trees import plain
 from flax_extra.checkpoint import _orbax
-from flax_extra.checkpoint._json import Arrays, from_json, to_json
-from flax_extra.checkpoint._structure import TREE_FIELDS, plain
+from flax_extra.checkpoint._structure import TREE_FIELDS
 from flax_extra.state import Checkpoint
 
 FORMAT = 1

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from flax_extra.checkpoint._json import Arrays
+from flax_extra._internal.json_values import Arrays
 
 # Orbax tells its saves apart by one counter for the whole process.
 _one_save_at_a_time = threading.Lock()

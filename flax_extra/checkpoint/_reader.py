@@ -4,13 +4,14 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
-from flax_extra._checks import whole_number
+from flax_extra._internal.checks import whole_number
+from flax_extra._internal.files import local_folder
+from flax_extra._internal.processes import on_every
 from flax_extra.checkpoint import _folder, _format
 from flax_extra.checkpoint._format import DamagedCheckpointError
-from flax_extra.parallel._outcomes import on_every
-from flax_extra.report._paths import local_folder
+from flax_extra.checkpoint._structure import conform
 from flax_extra.state import Checkpoint
 
 Target = Callable[..., Any] | Mapping[str, Any] | None
@@ -166,6 +167,30 @@ class HighestCheckpointFileReader(BestReader):
     """Reads what a `HighestCheckpointFileWriter` saved, like `LowestCheckpointFileReader`."""
 
     _mode = "highest"
+
+
+class Stored(NamedTuple):
+    """A checkpoint that a loop can resume from.
+
+    Attributes:
+        outline: The checkpoint. Rely on nothing of its arrays but their shapes and dtypes.
+    """
+
+    outline: Checkpoint
+
+    def restore(self, template: Checkpoint) -> Checkpoint:
+        """Returns the checkpoint in the tree structures of `template`. All processes must call it.
+
+        The leaves of `template` are `jax.ShapeDtypeStruct`s with shardings. An array comes back
+        either on the host, or on the devices in that sharding and in a buffer of its own.
+        """
+        return conform(self.outline, template)
+
+
+def find_stored(reader: Reader) -> Stored | None:
+    """Returns the checkpoint to resume from, if there is one. All processes must call it."""
+    found = reader._find()
+    return None if found is None else Stored(found)
 
 
 def _newest_whole(shelves: list[Path]) -> Checkpoint | None:

@@ -11,12 +11,12 @@ from typing import Self
 import jax.numpy as jnp
 import numpy as np
 
-from flax_extra._checks import whole_number
+from flax_extra._internal.checks import whole_number
+from flax_extra._internal.files import local_folder
+from flax_extra._internal.processes import on_first
+from flax_extra._internal.trees import leaves, path_name
 from flax_extra.checkpoint import _folder, _lock, _orbax
 from flax_extra.checkpoint._format import Snapshot
-from flax_extra.checkpoint._structure import leaves, path_name
-from flax_extra.parallel._outcomes import on_first
-from flax_extra.report._paths import local_folder
 from flax_extra.state import Checkpoint
 
 

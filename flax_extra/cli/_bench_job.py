@@ -18,7 +18,7 @@ import optax
 from flax import linen as nn
 from flax import nnx
 
-from flax_extra._checks import whole_number
+from flax_extra._internal.checks import whole_number
 from flax_extra.benchmark import measure
 from flax_extra.benchmark._fit import check_memory
 from flax_extra.model import RNNLM, AlexNet

@@ -13,8 +13,7 @@ import optax
 
 from flax_extra import combinator as cb
 from flax_extra import random
-from flax_extra._checks import whole_number
-from flax_extra._forward import modes
+from flax_extra._internal.checks import whole_number
 from flax_extra.checkpoint import (
     CheckpointFileReader,
     CheckpointFileWriter,
@@ -29,6 +28,7 @@ from flax_extra.evaluation import EvalLoop, EvalTask
 from flax_extra.model import RNNLM, DigitsCNN
 from flax_extra.optimizer import label_by_layer, singd
 from flax_extra.report import LivePlot
+from flax_extra.step import modes
 from flax_extra.training import TrainLoop, TrainTask
 
 _CONTEXT = 64

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from flax_extra import __version__
-from flax_extra._checks import whole_number
+from flax_extra._internal.checks import whole_number
 from flax_extra.cli import _bench, _demo
 
 _COMMANDS = {

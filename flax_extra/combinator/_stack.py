@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from flax_extra._checks import whole_number
+from flax_extra._internal.checks import whole_number
 from flax_extra.combinator._base import Combinator, Effect, Stack, top
 
 

@@ -11,13 +11,13 @@ import jax
 import numpy as np
 from flax.errors import ModifyScopeVariableError
 
-from flax_extra._forward import Forward, modes
 from flax_extra.cross_validation._features import Array, fit_encoder
 from flax_extra.cross_validation._learner import Learner
 from flax_extra.cross_validation._problems import Problem
 from flax_extra.cross_validation._splits import random_state
-from flax_extra.precision import _as_policy
+from flax_extra.precision import as_policy
 from flax_extra.state import Progress
+from flax_extra.step import Forward, modes
 from flax_extra.training import TrainLoop, TrainTask
 
 _MODE_ADVICE = "give the model a `train` argument that switches it"
@@ -53,7 +53,7 @@ class Fitter:
         self._modes = modes(learner.model)
         self._task: TrainTask | None = None
         self._forward = jax.jit(
-            Forward(self._modes.eval_apply, _as_policy(learner.precision), streams=None).__call__
+            Forward(self._modes.eval_apply, as_policy(learner.precision), streams=None).__call__
         )
 
     def fit(self, x: Any, y: Array, *, repeat: int, fold: int) -> Callable[[Any], Array]:

@@ -6,10 +6,10 @@ from typing import Any
 
 import optax
 
-from flax_extra._checks import one_of, whole_number
-from flax_extra._forward import check_metrics, modes
-from flax_extra.precision import Policy, _as_policy
+from flax_extra._internal.checks import one_of, whole_number
+from flax_extra.precision import Policy, as_policy
 from flax_extra.state import Progress
+from flax_extra.step import check_metrics, modes
 
 _ADAM = optax.adam(1e-3)
 
@@ -54,7 +54,7 @@ class Learner:
 
     def __post_init__(self) -> None:
         modes(self.model)
-        _as_policy(self.precision)
+        as_policy(self.precision)
         _check_optimizer(self.optimizer)
         whole_number("n_epochs", self.n_epochs)
         whole_number("batch_size", self.batch_size)

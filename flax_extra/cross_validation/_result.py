@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from flax_extra._internal.output import printable
 from flax_extra.cross_validation._features import Array
-from flax_extra.report._output import printable
 
 
 @dataclass(frozen=True, eq=False)

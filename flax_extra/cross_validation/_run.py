@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from flax_extra._checks import whole_number
+from flax_extra._internal.checks import whole_number
 from flax_extra.cross_validation._features import Array, as_table, take
 from flax_extra.cross_validation._fit import Fitter
 from flax_extra.cross_validation._learner import Learner

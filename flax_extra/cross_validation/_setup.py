@@ -14,14 +14,14 @@ import jax
 import numpy as np
 import optax
 
-from flax_extra._forward import Forward, Streams, modes
 from flax_extra.cross_validation._features import Array, fit_encoder, is_frame, take
 from flax_extra.cross_validation._learner import Learner
 from flax_extra.cross_validation._problems import Problem
 from flax_extra.cross_validation._splits import Split
 from flax_extra.optimizer import value_and_grad
-from flax_extra.precision import _as_policy
+from flax_extra.precision import as_policy
 from flax_extra.random import into_collection
+from flax_extra.step import Forward, Streams, modes
 
 
 def describe_setup(
@@ -43,7 +43,7 @@ def describe_setup(
         "n_epochs": int(learner.n_epochs),
         "batch_size": int(learner.batch_size),
         "preprocess": bool(learner.preprocess),
-        "precision": repr(_as_policy(learner.precision)),
+        "precision": repr(as_policy(learner.precision)),
         "JAX version": jax.__version__,
         **_programs(learner, problem, inputs, problem.training_targets(y[batch])),
     }

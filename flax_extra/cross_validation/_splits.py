@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flax_extra._checks import whole_number
+from flax_extra._internal.checks import whole_number
 from flax_extra.cross_validation._features import Array
 
 

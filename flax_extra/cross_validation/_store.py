@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from flax_extra._internal.files import local_folder, write_whole
+from flax_extra._internal.output import is_main_process
 from flax_extra.cross_validation._features import Array
-from flax_extra.report._output import is_main_process
-from flax_extra.report._paths import local_folder, write_whole
 
 _FORMAT = 1
 

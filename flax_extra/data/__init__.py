@@ -1,6 +1,12 @@
 """Batches from arrays, and small data sets to begin with."""
 
 from flax_extra.data._array_data import ArrayData
+from flax_extra.data._convert import as_batch as as_batch
+from flax_extra.data._convert import as_side as as_side
+from flax_extra.data._convert import check_iterable as check_iterable
+from flax_extra.data._convert import unsplit
+from flax_extra.data._cursor import Cursor as Cursor
+from flax_extra.data._cursor import Fetched as Fetched
 from flax_extra.data._files import digits, read_idx
 
-__all__ = ["ArrayData", "digits", "read_idx"]
+__all__ = ["ArrayData", "digits", "read_idx", "unsplit"]

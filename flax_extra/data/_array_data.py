@@ -8,8 +8,8 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from flax_extra._checks import whole_number
-from flax_extra.data._batch import as_arrays, count_rows
+from flax_extra._internal.checks import whole_number
+from flax_extra.data._convert import as_arrays, count_rows
 
 
 class ArrayData:

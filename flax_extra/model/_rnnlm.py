@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from flax_extra._checks import whole_number
+from flax_extra._internal.checks import whole_number
 from flax_extra.model._lstm import Layer, run_lstms
 
 

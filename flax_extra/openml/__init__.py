@@ -4,7 +4,7 @@
 `Learner(model)` would be.
 """
 
-from flax_extra._checks import optional_import
+from flax_extra._internal.checks import optional_import
 
 optional_import("openml", needed_for="flax_extra.openml")
 

@@ -1,5 +1,7 @@
 """SINGD and loss scaling, as optax transformations that also work in your own loop."""
 
+from flax_extra.optimizer._curvature import Curvature as Curvature
+from flax_extra.optimizer._curvature import weigh as weigh
 from flax_extra.optimizer._gradients import value_and_grad
 from flax_extra.optimizer._layers import label_by_layer
 from flax_extra.optimizer._loss_scale import (
@@ -10,6 +12,8 @@ from flax_extra.optimizer._loss_scale import (
     scale_loss,
     static_loss_scale,
 )
+from flax_extra.optimizer._loss_scale import find_loss_scale as find_loss_scale
+from flax_extra.optimizer._loss_scale import is_loss_scaled as is_loss_scaled
 from flax_extra.optimizer._singd import SINGDState, scale_by_singd, singd
 from flax_extra.optimizer._structures import Structure
 

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from flax_extra import _checks, _jaxpr
+from flax_extra._internal import checks
+from flax_extra._internal.jaxpr import core as _jaxpr
 from flax_extra.optimizer import _statistics, _taps, _uses
 from flax_extra.optimizer._curvature import Curvature, weigh
 from flax_extra.optimizer._diagnosis import check_uses
@@ -56,7 +57,7 @@ def value_and_grad(
     >>> float(loss), float(grad), curvature
     (9.0, 48.0, None)
     """
-    _checks.one_of("reduction", reduction, ("mean", "sum", None))
+    checks.one_of("reduction", reduction, ("mean", "sum", None))
     find_loss_scale(opt_state)  # Refuses a misplaced one now, rather than during the trace.
     groups = _singd_states(opt_state)
     if reduction is None:

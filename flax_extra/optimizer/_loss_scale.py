@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from flax_extra import _checks
+from flax_extra._internal import checks
 from flax_extra.optimizer import _ranges
 from flax_extra.optimizer._states import find_states
 
@@ -74,7 +74,7 @@ def dynamic_loss_scale(
     _check_scale("init_scale", init_scale)
     _ranges.check("growth_factor", growth_factor, "of at least 1", lambda x: x >= 1)
     _ranges.check("backoff_factor", backoff_factor, "between 0 and 1", lambda x: 0 < x < 1)
-    _checks.whole_number("growth_interval", growth_interval)
+    checks.whole_number("growth_interval", growth_interval)
 
     def adjust(
         state: LossScaleState, finite: jax.Array, finite_loss: jax.Array

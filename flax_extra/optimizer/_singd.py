@@ -11,7 +11,7 @@ import optax
 from flax import struct
 from jax.typing import ArrayLike, DTypeLike
 
-from flax_extra import _checks, precision
+from flax_extra._internal import checks
 from flax_extra.optimizer import _factors, _ranges
 from flax_extra.optimizer._curvature import Curvature, Statistics
 from flax_extra.optimizer._layers import (
@@ -165,14 +165,12 @@ def scale_by_singd(
     _ranges.non_negative("damping", damping)
     _ranges.fraction("alpha1", alpha1)
     _ranges.rate("lr_cov", lr_cov)
-    _checks.one_of("kfac_approx", kfac_approx, ("expand", "reduce"))
-    _checks.one_of("loss_average", loss_average, ("batch", "batch+sequence", None))
+    checks.one_of("kfac_approx", kfac_approx, ("expand", "reduce"))
+    checks.one_of("loss_average", loss_average, ("batch", "batch+sequence", None))
     always = _is_every_step(update_every)
     pair = as_structures(structures)
     if preconditioner_dtype is not None:
-        preconditioner_dtype = precision._floating_dtype(
-            "preconditioner_dtype", preconditioner_dtype
-        )
+        preconditioner_dtype = checks.floating_dtype("preconditioner_dtype", preconditioner_dtype)
 
     warn_of_others = functools.cache(_warn_of_others)  # A loop may call `init` several times.
 
@@ -213,7 +211,7 @@ def _is_every_step(update_every: Any) -> bool:
     if isinstance(update_every, jax.Array):  # It was injected, and may change from step to step.
         _ranges.check("update_every", update_every, "of at least 1", lambda steps: steps >= 1)
         return False
-    return _checks.whole_number("update_every", update_every) == 1
+    return checks.whole_number("update_every", update_every) == 1
 
 
 def _declared_layouts(
@@ -221,9 +219,9 @@ def _declared_layouts(
 ) -> dict[str, Layout]:
     by_name, layouts = {layer.name: layer for layer in layers}, {}
     for name, axes in kernel_axes.items():
-        _checks.one_of("kernel in kernel_axes", name, by_name)
+        checks.one_of("kernel in kernel_axes", name, by_name)
         allowed = [layout[:2] for layout in possible_layouts(by_name[name])]
-        _checks.one_of(f"kernel_axes[{name!r}]", axes, allowed)
+        checks.one_of(f"kernel_axes[{name!r}]", axes, allowed)
         layouts[name] = Layout(*axes)
     return layouts
 

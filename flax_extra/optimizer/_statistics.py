@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from flax_extra._jaxpr import Site
+from flax_extra._internal.jaxpr.core import Site
 from flax_extra.optimizer import _taps
 from flax_extra.optimizer._curvature import Curvature, Statistics
 from flax_extra.optimizer._factors import Factors, over_stack, when

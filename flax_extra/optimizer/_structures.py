@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from flax_extra import _checks
+from flax_extra._internal import checks
 
 Matrix = Any
 """A square matrix in a structure's own storage: an array, or a pytree of arrays."""
@@ -272,5 +272,5 @@ def _as_structure(structure: Any) -> Structure:
         return structure
     if isinstance(structure, type) and issubclass(structure, Structure):
         raise ValueError(f"structures takes instances: write {structure.__name__}()")
-    _checks.one_of("structure", structure, _BY_NAME)
+    checks.one_of("structure", structure, _BY_NAME)
     return _BY_NAME[structure]

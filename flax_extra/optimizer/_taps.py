@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
-from flax_extra import _jaxpr
+from flax_extra._internal.jaxpr import core as _jaxpr
 from flax_extra.optimizer._uses import Use
 
 

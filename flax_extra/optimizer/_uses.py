@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Literal
 
-from flax_extra import _jaxpr
+from flax_extra._internal.jaxpr import core as _jaxpr
 from flax_extra.optimizer._layers import Layer, Layout, is_possible
 
 _KEEPS_VALUE = frozenset(

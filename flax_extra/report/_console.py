@@ -1,6 +1,6 @@
 """Prints a checkpoint's metrics."""
 
-from flax_extra.report._output import is_main_process, printable
+from flax_extra._internal.output import is_main_process, printable
 from flax_extra.state import Checkpoint
 
 

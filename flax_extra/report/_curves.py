@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from flax_extra._checks import whole_number
+from flax_extra._internal.checks import whole_number
 from flax_extra.report._events import DIAGNOSTICS, Event, fold_of, is_last, metrics_of
 from flax_extra.state import Progress
 

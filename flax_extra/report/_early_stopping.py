@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from flax_extra._checks import one_of, whole_number
+from flax_extra._internal.checks import one_of, whole_number
 from flax_extra.state import Checkpoint
 
 

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from flax_extra._checks import optional_import
+from flax_extra._internal.checks import optional_import
+from flax_extra._internal.files import write_whole
+from flax_extra._internal.output import is_main_process
 from flax_extra.report._events import Event, EventT, metrics_of
-from flax_extra.report._output import is_main_process
-from flax_extra.report._paths import write_whole
 from flax_extra.state import Progress
 
 _COUNTERS = ("repeat", "fold", "epoch", "step")

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from flax_extra._checks import optional_import
+from flax_extra._internal.checks import optional_import
+from flax_extra._internal.output import in_notebook, is_main_process, printable
 from flax_extra.report._curves import Curves, Line
 from flax_extra.report._events import EventT, is_last
-from flax_extra.report._output import in_notebook, is_main_process, printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

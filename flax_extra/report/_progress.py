@@ -6,8 +6,8 @@ from typing import Any, Self, TextIO
 
 import tqdm
 
+from flax_extra._internal.output import in_notebook, is_main_process, printable
 from flax_extra.report._events import DIAGNOSTICS, Event, EventT, fold_of, is_last, metrics_of
-from flax_extra.report._output import in_notebook, is_main_process, printable
 
 
 class ProgressBar:

@@ -8,8 +8,8 @@ import weakref
 from pathlib import Path
 from typing import Any, Self
 
-from flax_extra.parallel._outcomes import on_first
-from flax_extra.report._paths import local_folder
+from flax_extra._internal.files import local_folder
+from flax_extra._internal.processes import on_first
 from flax_extra.state import Checkpoint
 
 _PREFIX = "events.out.tfevents."

@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Iterable
 from typing import Self
 
+from flax_extra._internal.output import is_main_process
 from flax_extra.report._curves import Curves
 from flax_extra.report._events import EventT, is_first, is_last
-from flax_extra.report._output import is_main_process
 from flax_extra.report._visdom_client import VisdomClient
 
 _SECONDS_BETWEEN_BATCHES = 0.5

@@ -6,20 +6,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from flax_extra._forward import Forward, Scores, score
-from flax_extra._jaxpr import canonical_convolutions
-from flax_extra.data._batch import Batch
-from flax_extra.optimizer import value_and_grad
-from flax_extra.optimizer._curvature import weigh
-from flax_extra.parallel._placement import Peers, Placement
+from flax_extra._internal.batch import Batch
+from flax_extra._internal.jaxpr.core import canonical_convolutions
+from flax_extra.optimizer import value_and_grad, weigh
+from flax_extra.sharding import Peers, Placement
+from flax_extra.state import TrainState as TrainState
+from flax_extra.step import Forward, Scores, score
 from flax_extra.training._collections import carried_over, sown_loss
 from flax_extra.training._task import TrainTask
-
-
-class TrainState(NamedTuple):
-    params: Any
-    model_state: Any
-    optimizer_state: Any
 
 
 class Gradients(NamedTuple):

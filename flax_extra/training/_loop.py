@@ -10,23 +10,23 @@ from typing import Any
 import jax
 from flax.core import DenyList
 
-from flax_extra._checks import whole_number
-from flax_extra._forward import Streams, as_key
-from flax_extra.checkpoint._reader import Reader
-from flax_extra.data._batch import as_arguments
-from flax_extra.parallel._in_flight import InFlight
-from flax_extra.parallel._placement import Devices, Placement
-from flax_extra.parallel._processes import gather_bytes
-from flax_extra.parallel._shares import BatchReader
+from flax_extra._internal.batch import arguments
+from flax_extra._internal.checks import whole_number
+from flax_extra._internal.in_flight import InFlight
+from flax_extra._internal.processes import gather_bytes
+from flax_extra.checkpoint import Reader
+from flax_extra.data import Cursor, Fetched, as_side
+from flax_extra.sharding import Placement
 from flax_extra.state import Checkpoint, Progress
+from flax_extra.step import Streams, as_key
 from flax_extra.training._collections import mutable_filter
-from flax_extra.training._feed import Feed
 from flax_extra.training._messages import announce, model_summary
 from flax_extra.training._program import Setup
-from flax_extra.training._run import Fetched, Run
-from flax_extra.training._signals import Signals
+from flax_extra.training._run import Run
 from flax_extra.training._start import Init, fresh_state, look_up, restored_state
+from flax_extra.training._stopping import Stopper
 from flax_extra.training._task import TrainTask
+from flax_extra.typing import Devices
 
 _ALL_BUT_INTERMEDIATES = DenyList("intermediates")
 
@@ -100,12 +100,15 @@ class TrainLoop:
             whole_number("n_steps_per_dispatch", n_steps_per_dispatch),
         )
         self._announce = partial(announce, to_stdout=stdout)
-        signals = self._signals = Signals()
+        self._stopper = Stopper()
         self._in_flight: InFlight[Any] = InFlight()
-        self._reader = BatchReader(
-            self._setup.placement, self._in_flight, lambda: signals.terminating
+        self._cursor = Cursor(
+            task.data,
+            self._setup.placement,
+            wait_for_devices=self._in_flight.wait,
+            stop=self._stopper,
+            announce=self._announce,
         )
-        self._feed = Feed(task.data, self._reader, self._announce)
         self._stopped = False
         params = self._start(init, as_key(rnkey), input_sample, skip_on_resume)
         if stdout:
@@ -126,7 +129,7 @@ class TrainLoop:
         self._n_steps = None if value is None else whole_number("n_steps", value, minimum=0)
 
     def __iter__(self) -> Iterator[Checkpoint]:
-        with self._signals.catching_termination():
+        with self._stopper.catching_termination():
             try:
                 while (checkpoint := self._advance(self._next_due())) is not None:
                     yield checkpoint
@@ -134,10 +137,10 @@ class TrainLoop:
             except SystemExit:
                 raise
             except BaseException as error:  # A `break` arrives here too.
-                if self._signals.terminating:
-                    self._signals.exit_soon()
+                if self._stopper.requested:
+                    self._stopper.exit_soon()
                 # Ctrl-C reaches a loader's workers too, and ends them: going on needs new ones.
-                self._feed.release(workers_too=not isinstance(error, GeneratorExit))
+                self._cursor.release(workers_too=not isinstance(error, GeneratorExit))
                 raise
 
     def __next__(self) -> Checkpoint:
@@ -152,7 +155,7 @@ class TrainLoop:
         """Sets the run up, and returns its parameters."""
         stored, target = look_up(init, self._announce)
         if stored is not None:
-            self._feed.resume(stored, skip=skip)
+            self._cursor.seek(stored, skip=skip)
         step = 0 if stored is None else stored.step
         inputs = self._sample_inputs(step, input_sample)
         if stored is None:
@@ -164,20 +167,20 @@ class TrainLoop:
         self._run_id, self._stage_state = stored.run_id, stored.stage_state
         self._run = Run(self._setup, jax.block_until_ready(state), step, key, self._in_flight)
         if self._is_at_n_steps():
-            self._feed.release(workers_too=True)
+            self._cursor.release(workers_too=True)
         else:
-            self._feed.pass_over_used()
+            self._cursor.pass_over_used()
         return state.params
 
     def _sample_inputs(self, step: int, input_sample: Any) -> Any:
-        first = self._feed.sample(step + 1)
+        first = self._cursor.sample(step + 1)
         if first is None and step == 0:
             raise ValueError(
                 "the data is empty: it gave no batch. A generator that was used up must be made "
                 "again, and a loader that drops its remainder needs a smaller batch size"
             )
         if input_sample is not None:
-            return self._setup.placement.put(as_arguments(input_sample))
+            return self._setup.placement.put(arguments(as_side(input_sample)))
         return None if first is None else self._setup.placement.put_batch(first.batch).inputs
 
     def _next_due(self) -> int:
@@ -187,7 +190,7 @@ class TrainLoop:
         return self._n_steps is not None and self._run.step >= self._n_steps
 
     def _advance_once(self, due: int) -> Checkpoint:
-        with self._signals.catching_termination():
+        with self._stopper.catching_termination():
             checkpoint = self._advance(due)
         if checkpoint is None:
             raise StopIteration
@@ -197,13 +200,13 @@ class TrainLoop:
         """Trains up to step `due`. Returns `None` at the end, or exits after SIGTERM."""
         checkpoint = None
         if not self._stopped:
-            with self._signals.holding_interrupts():
+            with self._stopper.holding_interrupts():
                 state, metrics, is_last = self._timed_interval(due)
             if state is not None:
                 checkpoint = self._checkpoint(state, metrics, is_last)
-        if checkpoint is None and (self._stopped or self._signals.terminating):
+        if checkpoint is None and (self._stopped or self._stopper.requested):
             self._stopped = False
-            self._signals.exit()
+            self._stopper.exit()
         return checkpoint
 
     def _timed_interval(self, due: int) -> tuple[Any, dict[str, float], bool]:
@@ -213,7 +216,7 @@ class TrainLoop:
             if self._run.step == self._run.interval_start:
                 return None, {}, True
             # Fetching comes first, so that it overlaps with the steps still in flight.
-            is_last = self._is_at_n_steps() or not self._feed.has_more(
+            is_last = self._is_at_n_steps() or not self._cursor.has_more(
                 self.step + 1, may_restart=self._n_steps is not None
             )
             self._run.catch_up(self._on_step, self._n_steps, fully=True)
@@ -226,12 +229,12 @@ class TrainLoop:
         may_restart, has_more = self._n_steps is not None, True
         while has_more and run.step < last:
             # A signal during a stage still costs a step: a step is handed out only once.
-            if self._reader.should_stop and run.step > run.interval_start:
+            if self._stopper.agreed and run.step > run.interval_start:
                 return
             work: list[Fetched] = []
             try:
                 for number in range(run.step + 1, min(run.step + capacity, last) + 1):
-                    fetched = self._feed.take(number, may_restart=may_restart)
+                    fetched = self._cursor.take(number, may_restart=may_restart)
                     if fetched is None:
                         has_more = False
                         break
@@ -239,11 +242,11 @@ class TrainLoop:
             finally:
                 run.train(work)  # Also if the loader failed: these batches count as used.
             run.catch_up(self._on_step, self._n_steps)
-            self._signals.allow_interrupt()
+            self._stopper.allow_interrupt()
 
     def _checkpoint(self, state: Any, metrics: dict[str, float], is_last: bool) -> Checkpoint:
         n_completed = self._run.step - self._run.interval_start
-        self._stopped = self._reader.should_stop
+        self._stopped = self._stopper.agreed
         checkpoint = Checkpoint(
             self._run.step,
             state.params,
@@ -255,7 +258,7 @@ class TrainLoop:
             is_last=is_last or self._stopped,
             metrics={"train": {"seconds_per_step": self._elapsed / n_completed, **metrics}},
             run_id=self._run_id,
-            data_state=self._feed.data_state(),
+            data_state=self._cursor.data_state(),
             stage_state=copy.deepcopy(self._stage_state),
             n_steps=self._n_steps,
             layout=self._setup.placement.layout,
@@ -263,5 +266,5 @@ class TrainLoop:
         self._elapsed = 0.0
         self._run.begin_interval()
         if checkpoint.is_last:
-            self._feed.release(workers_too=True)
+            self._cursor.release(workers_too=True)
         return checkpoint

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flax_extra._forward import Forward, Streams
-from flax_extra.data._batch import Batch
-from flax_extra.parallel._placement import Placement
-from flax_extra.precision import Policy, _as_policy
+from flax_extra._internal.batch import Batch
+from flax_extra.precision import Policy, as_policy
+from flax_extra.sharding import Placement
+from flax_extra.step import Forward, Streams
 from flax_extra.training._gradients import TrainState
 from flax_extra.training._step import TrainStep, global_norm
 from flax_extra.training._tally import empty_tally, record
@@ -31,7 +31,7 @@ class Setup:
 
     @property
     def policy(self) -> Policy | None:
-        return _as_policy(self.task.precision)
+        return as_policy(self.task.precision)
 
     @cached_property
     def forward(self) -> Forward:

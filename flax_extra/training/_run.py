@@ -2,17 +2,18 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flax_extra._forward import explained
-from flax_extra.data._batch import Batch
-from flax_extra.optimizer._loss_scale import find_loss_scale, raise_if_stuck
-from flax_extra.parallel._in_flight import InFlight
+from flax_extra._internal.batch import Batch
+from flax_extra._internal.in_flight import InFlight
+from flax_extra.data import Fetched
+from flax_extra.optimizer import find_loss_scale, raise_if_stuck
 from flax_extra.state import Progress
+from flax_extra.step import explained
 from flax_extra.training._gradients import TrainState
 from flax_extra.training._program import Program, Setup, leaf_name
 from flax_extra.training._tally import GRADIENTS_NORM, LOSS, METRICS, Tally
@@ -20,11 +21,6 @@ from flax_extra.training._tally import GRADIENTS_NORM, LOSS, METRICS, Tally
 
 class DivergenceError(ValueError, FloatingPointError):
     """The loss or the model stopped being finite. No checkpoint holds that state."""
-
-
-class Fetched(NamedTuple):
-    batch: Batch
-    epoch: int
 
 
 class Run:

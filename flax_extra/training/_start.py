@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from flax_extra._forward import explained
-from flax_extra.checkpoint._reader import Reader
-from flax_extra.checkpoint._structure import conform
+from flax_extra.checkpoint import Reader, conform, find_stored
 from flax_extra.random import into_collection
 from flax_extra.state import Checkpoint
+from flax_extra.step import explained
 from flax_extra.training._collections import lasting_state
 from flax_extra.training._gradients import TrainState, strongly_typed
 from flax_extra.training._program import Setup
@@ -27,7 +26,8 @@ def look_up(init: Init | Reader, announce: Callable[[str], None]) -> tuple[Check
         return None, init
     if init.target is not None:
         _check_init(init.target)
-    stored = init._find()
+    found = find_stored(init)
+    stored = None if found is None else found.outline
     if stored is not None:
         announce(f"Resuming at step {stored.step} from {init.dir}.")
     elif init.target is None:

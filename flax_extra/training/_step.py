@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from flax_extra._forward import Forward, Scores
-from flax_extra.data._batch import Batch
-from flax_extra.optimizer import did_update
-from flax_extra.optimizer._loss_scale import find_loss_scale
-from flax_extra.parallel._placement import Placement
+from flax_extra._internal.batch import Batch
+from flax_extra.optimizer import did_update, find_loss_scale
+from flax_extra.sharding import Placement
+from flax_extra.step import Forward, Scores
 from flax_extra.training._gradients import BatchGradients, TrainState, same_types
 from flax_extra.training._task import TrainTask, full_optimizer
 

@@ -8,11 +8,11 @@ from typing import Any, Self
 import jax.numpy as jnp
 import optax
 
-from flax_extra._checks import one_of, whole_number
-from flax_extra._forward import check_function, check_metrics
-from flax_extra.data._batch import check_iterable
-from flax_extra.optimizer._loss_scale import dynamic_loss_scale, is_loss_scaled
-from flax_extra.precision import Policy, _as_policy
+from flax_extra._internal.checks import one_of, whole_number
+from flax_extra.data import check_iterable
+from flax_extra.optimizer import dynamic_loss_scale, is_loss_scaled
+from flax_extra.precision import Policy, as_policy
+from flax_extra.step import check_function, check_metrics
 
 _LOOP_METRICS = (
     "seconds_per_step",
@@ -60,7 +60,7 @@ class TrainTask:
         check_metrics(self.metrics or {})
         whole_number("n_micro_batches", self.n_micro_batches)
         one_of("reduction", self.reduction, ("mean", "sum"))
-        _as_policy(self.precision)
+        as_policy(self.precision)
         if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
             raise ValueError(
                 "optimizer must be an optax transformation, such as optax.adam(1e-3), "
@@ -80,7 +80,7 @@ class TrainTask:
 
 def full_optimizer(task: TrainTask) -> optax.GradientTransformationExtraArgs:
     """Returns the task's optimizer, under the loss scale that its precision needs."""
-    policy = _as_policy(task.precision)
+    policy = as_policy(task.precision)
     needs_scale = policy is not None and policy.compute_dtype == jnp.float16
     if needs_scale and not is_loss_scaled(task.optimizer):
         return dynamic_loss_scale(task.optimizer)

@@ -16,8 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
+from flax_extra._internal.json_values import decode, encode
 from flax_extra.checkpoint import Checkpoint, CheckpointFileReader, CheckpointFileWriter
-from flax_extra.checkpoint._json import decode, encode
 from tests.checkpoint.samples import assert_identical, bits, sample
 
 DTYPES = [bool, "i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16"]

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from flax_extra.data._batch import Batch
-from flax_extra.parallel._placement import Peers
+from flax_extra._internal.batch import Batch
+from flax_extra.sharding import Peers
 
 
 class Scores(NamedTuple):

@@ -16,7 +16,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
-from flax_extra.checkpoint._structure import path_name, record
+from flax_extra._internal.trees import path_name, record
 
 Location = tuple[str, ...]
 Arrays = dict[Location, NDArray[Any]]

@@ -1,6 +1,6 @@
 """Where arrays live under each strategy, and how a batch's work is spread."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from flax_extra._checks import one_of
-from flax_extra.data._batch import Batch
+from flax_extra._internal.batch import Batch
+from flax_extra._internal.checks import one_of
 from flax_extra.state import Layout
+from flax_extra.typing import Devices
 
 T = TypeVar("T")
-Devices = Sequence[Any] | int | None
 
 STRATEGIES = ("jit", "pmap", "fsdp")
 
@@ -83,7 +83,7 @@ class Placement:
 
     def put_batch(self, batch: Batch, axis: int = 0) -> Batch:
         """Shards the rows, which lie along `axis`, where they divide among the devices."""
-        if self._size == 1 and set(map(type, batch.inputs + batch.targets)) == {np.ndarray}:
+        if self._size == 1 and set(map(type, batch)) == {np.ndarray}:
             return batch  # `jit` takes NumPy arrays faster than `device_put` does.
 
         def sharding(leaf: Any) -> Sharding:

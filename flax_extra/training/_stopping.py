@@ -7,27 +7,38 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
+
+import jax
 
 _TERMINATED = 128 + signal.SIGTERM
 _GRACE_SECONDS = 10.0
 
 
-class Signals:
-    """The signals that have come and not yet had their effect."""
+class Stopper:
+    """Decides whether the loop should stop, from the signals that have not yet had their effect."""
 
     def __init__(self) -> None:
-        self.terminating = False
-        self._interrupt: Callable[[], Any] | None = None
+        self.requested = self._agreed = False
+        self._is_alone = jax.process_count() == 1
+        self._interrupt: Callable[[], object] | None = None
+
+    @property
+    def agreed(self) -> bool:
+        """Whether to stop now. All processes get the same answer at the same point."""
+        return self.requested if self._is_alone else self._agreed
+
+    def agree(self) -> None:
+        """Records that an exchange showed some process to have received SIGTERM."""
+        self._agreed = True
 
     @contextmanager
     def catching_termination(self) -> Iterator[None]:
-        """Turns SIGTERM into `terminating`, unless the user handles it."""
+        """Turns SIGTERM into `requested`, unless the user handles it."""
         owner: int | None = os.getpid()
 
         def note(number: int, _: FrameType | None) -> None:
             if os.getpid() == owner:
-                self.terminating = True
+                self.requested = True
                 return
             # A forked worker inherited this handler, and must still end when it is told to.
             signal.signal(number, signal.SIG_DFL)
@@ -67,7 +78,7 @@ class Signals:
 
     def exit(self) -> None:
         """Ends the process as SIGTERM asked, unwinding the user's code on the way."""
-        self.terminating = False
+        self.requested = self._agreed = False
         raise SystemExit(_TERMINATED)
 
     def exit_soon(self) -> None:
@@ -75,7 +86,7 @@ class Signals:
 
         The script gets a few seconds to close its stages and finish.
         """
-        self.terminating = False
+        self.requested = self._agreed = False
         threading.Thread(target=_exit_after_main_thread, name="flax_extra SIGTERM").start()
 
 

@@ -6,28 +6,43 @@ keeps the loader's errors, and its use of global random state, where the user ex
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
-from flax_extra.checkpoint._json import decode, encode
-from flax_extra.parallel._processes import gather_bytes
-from flax_extra.parallel._shares import BatchReader
+from flax_extra._internal.batch import Batch
+from flax_extra._internal.json_values import decode, encode
+from flax_extra._internal.processes import StopRequest, gather_bytes
+from flax_extra.data._shares import BatchReader
+from flax_extra.data._source import Source
+from flax_extra.sharding import Placement
 from flax_extra.state import Checkpoint
-from flax_extra.training._run import Fetched
-from flax_extra.training._source import Source
 
 
-class Feed:
+class Fetched(NamedTuple):
+    batch: Batch
+    epoch: int
+
+
+class Cursor:
     """Batches from a `Source`, with at most one fetched ahead."""
 
-    def __init__(self, data: Any, reader: BatchReader, announce: Callable[[str], None]) -> None:
-        self._source, self._reader, self._announce = Source(data), reader, announce
+    def __init__(
+        self,
+        data: Any,
+        placement: Placement,
+        *,
+        wait_for_devices: Callable[[], None],
+        stop: StopRequest | None = None,
+        announce: Callable[[str], None] = print,
+    ) -> None:
+        self._source, self._announce = Source(data), announce
+        self._reader = BatchReader(placement, wait_for_devices, stop)
         self._ahead: Fetched | None = None
         self._error: BaseException | None = None
         self._position: dict[str, Any] | None = None  # After the last batch taken, if known.
 
-    def resume(self, stored: Checkpoint, *, skip: bool) -> None:
+    def seek(self, stored: Checkpoint, *, skip: bool) -> None:
         position = _own_position(stored)
         if not self._source.restore(position) and skip:
             self._source.n_owed = position["n_used"]

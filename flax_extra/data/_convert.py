@@ -1,30 +1,29 @@
 """Turns batches as people bring them into the one form that the loops use."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import jax
 import numpy as np
 
+from flax_extra._internal.batch import Batch, Unsplit, is_unsplit, row_arrays
+from flax_extra.typing import PyTree
+
 _READY_DTYPES = frozenset(map(np.dtype, ("float32", "int32", "uint8")))
 
 
-class Batch(NamedTuple):
-    """The arguments of the model, and those that the loss gets after the model's outputs."""
+def unsplit(tree: PyTree) -> PyTree:
+    """Marks arrays in a batch that have no example axis: a graph, boundary points, a shared mask.
 
-    inputs: tuple[Any, ...]
-    targets: tuple[Any, ...]
+    Every device and micro-batch gets all of `tree`, and the model gets it without the mark. It
+    may be an argument or stand inside one. A batch with nothing else counts as one example.
 
-    @property
-    def n_rows(self) -> int:
-        if self.inputs and getattr(self.inputs[0], "ndim", None):
-            return len(self.inputs[0])
-        return next(int(leaf.shape[0]) for leaf in jax.tree.leaves(self) if leaf.ndim)
-
-    def map_rows(self, function: Callable[[Any], Any]) -> "Batch":
-        """Applies `function` to each array that has rows. Scalars belong to every row."""
-        batch: Batch = jax.tree.map(lambda leaf: function(leaf) if leaf.ndim else leaf, self)
-        return batch
+    >>> from flax_extra.data import ArrayData
+    >>> data = ArrayData((np.ones((4, 2)), unsplit(np.eye(3))), (), batch_size=2)
+    >>> len(data)
+    2
+    """
+    return Unsplit(tree)
 
 
 def check_iterable(data: object) -> None:
@@ -40,22 +39,19 @@ def as_batch(raw: Any, number: int) -> Batch:
     try:
         inputs, targets = _sides(raw)
         if _is_ready(inputs) and _is_ready(targets) and len(inputs) == len(targets):
-            return Batch((inputs.copy(),), (targets.copy(),))
-        batch = Batch(as_arguments(inputs), as_arguments(targets))
+            return Batch(inputs.copy(), targets.copy())
+        batch = Batch(as_side(inputs), as_side(targets))
         count_rows(*batch)
     except ValueError as error:
         raise ValueError(f"batch {number}: {error}") from None
     return batch
 
 
-def as_arguments(side: Any) -> tuple[Any, ...]:
-    """Returns one side of a batch as a tuple of arguments."""
+def as_side(side: PyTree) -> PyTree:
+    """Returns one side of a batch in the same structure, with arrays that JAX can take."""
     if type(side) is np.ndarray:
-        return (_for_jax(side),)
-    if side is None:
-        return ()
-    arrays = jax.tree.map(_for_jax, as_arrays(side))
-    return tuple(arrays) if type(arrays) in (tuple, list) else (arrays,)
+        return _for_jax(side)
+    return jax.tree.map(_for_jax, as_arrays(side))
 
 
 def as_arrays(tree: Any) -> Any:
@@ -65,11 +61,13 @@ def as_arrays(tree: Any) -> Any:
 
 def count_rows(inputs: Any, targets: Any) -> int:
     """Returns the length that all the arrays share, or raises."""
-    sizes = {leaf.shape[0] for leaf in jax.tree.leaves((inputs, targets)) if leaf.ndim}
+    sizes = set(map(len, row_arrays((inputs, targets))))
+    if not sizes and any(map(is_unsplit, jax.tree.leaves((inputs, targets), is_leaf=is_unsplit))):
+        return 1
     if len(sizes) == 1:
         return int(sizes.pop())
     of_inputs, of_targets = (
-        " and ".join(dict.fromkeys(str(len(leaf)) for leaf in jax.tree.leaves(side) if leaf.ndim))
+        " and ".join(dict.fromkeys(str(len(leaf)) for leaf in row_arrays(side)))
         for side in (inputs, targets)
     )
     found = f"inputs have {of_inputs or 'no'} rows"

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from flax_extra.data._batch import Batch, as_batch
-from flax_extra.parallel._in_flight import InFlight
-from flax_extra.parallel._placement import Placement
-from flax_extra.parallel._processes import gather_numbers, gather_rows
+from flax_extra._internal.batch import Batch
+from flax_extra._internal.processes import StopRequest, gather_numbers, gather_rows
+from flax_extra.data._convert import as_batch
+from flax_extra.sharding import Placement
 
 _END = object()
 
@@ -18,22 +18,16 @@ _END = object()
 class BatchReader:
     """Reads batches, and keeps the processes in step while it does.
 
-    Each read is the one meeting of the processes in a step, so it also carries `wants_stop`.
+    Each read is the one meeting of the processes in a step, so it also carries the stop request.
     """
 
     def __init__(
-        self, placement: Placement, in_flight: InFlight[Any], wants_stop: Callable[[], bool] = bool
+        self, placement: Placement, wait_for_devices: Callable[[], None], stop: StopRequest | None
     ) -> None:
-        self._placement, self._in_flight = placement, in_flight
+        self._placement, self._wait_for_devices, self._stop = placement, wait_for_devices, stop
         self._alone = jax.process_count() == 1
-        self._wants_stop, self._stop_agreed = wants_stop, False
         self._last_share: Batch | None = None
         self.had_share = False  # Whether this process's own iterator gave to the last batch.
-
-    @property
-    def should_stop(self) -> bool:
-        """Whether any process wants to stop. All get the same answer at the same step."""
-        return self._wants_stop() if self._alone else self._stop_agreed
 
     def read(self, iterator: Iterator[Any], number: int) -> Batch | None:
         """Returns the next whole batch, or `None` once every process has run out."""
@@ -54,11 +48,12 @@ class BatchReader:
         local = self._last_share
         n_rows = 0 if local is None else local.n_rows
         # Two programs with collectives can start in either order, and then deadlock on CPUs.
-        self._in_flight.wait()
+        self._wait_for_devices()
         has_share, lengths, forms, stops = gather_numbers(
-            share is not None, n_rows, _form(local), self._wants_stop()
+            share is not None, n_rows, _form(local), bool(self._stop and self._stop.requested)
         ).T
-        self._stop_agreed = bool(stops.any())
+        if self._stop and stops.any():
+            self._stop.agree()
         if not has_share.any():
             return None
         if local is None or len(set(forms)) > 1:

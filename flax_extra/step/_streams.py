@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from flax_extra._checks import one_of
+from flax_extra._internal.checks import one_of
 
 
 class Streams(NamedTuple):

@@ -4,6 +4,10 @@ import importlib
 import numbers
 from collections.abc import Collection
 from types import ModuleType
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
 
 
 def whole_number(name: str, value: object, *, minimum: int = 1) -> int:
@@ -18,6 +22,20 @@ def one_of(name: str, value: object, choices: Collection[object]) -> None:
     if value not in list(choices):
         listed = ", ".join(repr(choice) for choice in choices)
         raise ValueError(f"unknown {name} {value!r}: choose one of {listed}")
+
+
+def floating_dtype(name: str, value: Any) -> np.dtype[Any]:
+    """Returns the floating-point type that `value` names, or raises."""
+    try:
+        dtype: np.dtype[Any] = np.dtype(value)
+        if value is not None and jnp.issubdtype(dtype, jnp.floating):
+            return dtype
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(
+        f"{name} must be a floating-point type, such as 'bfloat16', 'float16' or 'float32', "
+        f"but got {value!r}"
+    )
 
 
 def optional_import(module: str, *, needed_for: str) -> ModuleType:

@@ -1,0 +1,1 @@
+"""What the packages share and users never see. Nothing here is kept from release to release."""
