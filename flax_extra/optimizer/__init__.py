@@ -1,9 +1,6 @@
 """SINGD and loss scaling, as optax transformations that also work in your own loop."""
 
-from flax_extra.optimizer._curvature import Curvature as Curvature
-from flax_extra.optimizer._curvature import weigh as weigh
 from flax_extra.optimizer._gradients import value_and_grad
-from flax_extra.optimizer._layers import label_by_layer
 from flax_extra.optimizer._loss_scale import (
     LossScaleState,
     did_update,
@@ -14,8 +11,13 @@ from flax_extra.optimizer._loss_scale import (
 )
 from flax_extra.optimizer._loss_scale import find_loss_scale as find_loss_scale
 from flax_extra.optimizer._loss_scale import is_loss_scaled as is_loss_scaled
-from flax_extra.optimizer._singd import SINGDState, scale_by_singd, singd
-from flax_extra.optimizer._structures import Structure
+from flax_extra.optimizer._loss_scale import is_static_loss_scale as is_static_loss_scale
+from flax_extra.optimizer._singd._curvature import Curvature as Curvature
+from flax_extra.optimizer._singd._curvature import weigh as weigh
+from flax_extra.optimizer._singd._layers import label_by_layer
+from flax_extra.optimizer._singd._structures import Structure
+from flax_extra.optimizer._singd._transform import SINGDState, scale_by_singd, singd
+from flax_extra.optimizer._singd._transform import singd_loss_averages as singd_loss_averages
 
 __all__ = [
     "LossScaleState",

@@ -11,12 +11,15 @@ from jax import lax
 
 from flax_extra._internal import checks
 from flax_extra._internal.jaxpr import core as _jaxpr
-from flax_extra.optimizer import _statistics, _taps, _uses
-from flax_extra.optimizer._curvature import Curvature, weigh
-from flax_extra.optimizer._diagnosis import check_uses
-from flax_extra.optimizer._layers import Layer, leaves_by_name
+from flax_extra._internal.jaxpr import taps
+from flax_extra._internal.jaxpr.uses import Use, survey
+from flax_extra._internal.layers import Layer
 from flax_extra.optimizer._loss_scale import find_loss_scale, scale_loss
-from flax_extra.optimizer._singd import SINGDState
+from flax_extra.optimizer._singd import _statistics
+from flax_extra.optimizer._singd._curvature import Curvature, weigh
+from flax_extra.optimizer._singd._diagnosis import check_uses
+from flax_extra.optimizer._singd._layers import leaves_by_name
+from flax_extra.optimizer._singd._transform import SINGDState
 from flax_extra.optimizer._states import find_states
 
 
@@ -130,14 +133,14 @@ def _with_curvature(
     jaxpr, rebuild = _jaxpr.trace(
         lambda *flat: run(jax.tree.unflatten(structure, flat)), *leaves.values()
     )
-    found = _uses.survey(jaxpr, list(leaves), layers)
+    found = survey(jaxpr, list(leaves), layers)
     loss_scale = find_loss_scale(opt_state)
     scale = 1.0 if loss_scale is None else loss_scale.scale
     probes = _probes(groups, found.uses, scale)
     dummies = _varying({site: probe.dummy for site, probe in probes.items()}, axis_name)
 
     def run_tapped(inputs: Any) -> Any:
-        return rebuild(_taps.evaluate(jaxpr, jax.tree.leaves(inputs[0]), probes, inputs[1]))
+        return rebuild(taps.evaluate(jaxpr, jax.tree.leaves(inputs[0]), probes, inputs[1]))
 
     result, (grads, tapped) = _differentiate(run_tapped, (params, dummies), opt_state)
     curvature: Curvature = {}
@@ -148,8 +151,8 @@ def _with_curvature(
 
 
 def _probes(
-    groups: Sequence[SINGDState], uses: Sequence[_uses.Use], scale: Any
-) -> dict[_jaxpr.Site, _taps.Probe]:
+    groups: Sequence[SINGDState], uses: Sequence[Use], scale: Any
+) -> dict[_jaxpr.Site, taps.Probe]:
     owners = {name: group for group in groups for name in group.factors}
     n_layers = Counter(use.site for use in uses)
     return {

@@ -39,6 +39,10 @@ class _LossScaled(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
     """An optimizer that can be told to have a loss scale before it has a state."""
 
 
+class _StaticallyScaled(_LossScaled):
+    """An optimizer whose loss scale is a setting, where a dynamic one's is learned."""
+
+
 # From the state and whether the step and its loss were finite, to `scale` and `good_steps`.
 _Adjust = Callable[[LossScaleState, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 
@@ -88,7 +92,7 @@ def dynamic_loss_scale(
         scale = jnp.where(finite, jnp.where(grows, grown, state.scale), lowered)
         return scale.astype(jnp.float32), jnp.where(finite & ~grows, state.good_steps + 1, 0)
 
-    return _loss_scale(inner, init_scale, adjust)
+    return _LossScaled(*_loss_scale(inner, init_scale, adjust))
 
 
 def static_loss_scale(
@@ -100,7 +104,7 @@ def static_loss_scale(
     def adjust(state: LossScaleState, finite: jax.Array, _: Any) -> tuple[jax.Array, jax.Array]:
         return state.scale, jnp.where(finite, optax.safe_increment(state.good_steps), 0)
 
-    return _loss_scale(inner, scale, adjust)
+    return _StaticallyScaled(*_loss_scale(inner, scale, adjust))
 
 
 def scale_loss(loss: jax.Array, opt_state: optax.OptState) -> jax.Array:
@@ -136,6 +140,11 @@ def raise_if_stuck(opt_state: optax.OptState) -> None:
 def is_loss_scaled(optimizer: optax.GradientTransformation) -> bool:
     """Whether this is what `dynamic_loss_scale` or `static_loss_scale` returned."""
     return isinstance(optimizer, _LossScaled)
+
+
+def is_static_loss_scale(optimizer: optax.GradientTransformation) -> bool:
+    """Whether this is what `static_loss_scale` returned."""
+    return isinstance(optimizer, _StaticallyScaled)
 
 
 def find_loss_scale(opt_state: optax.OptState) -> LossScaleState | None:
@@ -205,7 +214,7 @@ def _loss_scale(
         futile_skips = jnp.where(finite, 0, state.futile_skips + (scale >= state.scale))
         return updates, LossScaleState(scale, good_steps, futile_skips, finite, inner_state)
 
-    return _LossScaled(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _all_finite(tree: Any) -> jax.Array:

@@ -7,6 +7,7 @@ import pytest
 from flax_extra.optimizer import (
     did_update,
     dynamic_loss_scale,
+    is_static_loss_scale,
     raise_if_stuck,
     scale_loss,
     static_loss_scale,
@@ -128,3 +129,10 @@ def test_two_scales_are_refused():
 def test_bad_arguments(name, value):
     with pytest.raises(ValueError, match=name):
         dynamic_loss_scale(**{"inner": optax.sgd(1.0), name: value})
+
+
+def test_a_static_scale_can_be_told_from_a_dynamic_one():
+    inner = optax.sgd(0.1)
+    assert is_static_loss_scale(static_loss_scale(inner, 8.0))
+    assert not is_static_loss_scale(dynamic_loss_scale(inner))
+    assert not is_static_loss_scale(inner)

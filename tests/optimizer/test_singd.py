@@ -9,7 +9,13 @@ import pytest
 from flax import serialization
 from jax.sharding import Mesh, PartitionSpec
 
-from flax_extra.optimizer import label_by_layer, scale_by_singd, singd, value_and_grad
+from flax_extra.optimizer import (
+    label_by_layer,
+    scale_by_singd,
+    singd,
+    singd_loss_averages,
+    value_and_grad,
+)
 from tests.equations import equations
 from tests.optimizer.cases import (
     Case,
@@ -315,3 +321,11 @@ def test_a_dense_factor_too_large_to_fit_is_refused_before_it_is_made():
 def test_bad_options(name, value, message):
     with pytest.raises(ValueError, match=message):
         singd(**{"learning_rate": 0.1, name: value})
+
+
+def test_each_groups_loss_average_can_be_read_from_the_state():
+    groups = {"a": singd(0.1), "b": singd(0.1, loss_average=None), "c": optax.adam(0.1)}
+    optimizer = optax.partition(groups, {name: name for name in groups})
+    state = jax.eval_shape(optimizer.init, dict.fromkeys(groups, LAYER))
+    assert singd_loss_averages(state) == {"batch", None}
+    assert singd_loss_averages(groups["c"].init(LAYER)) == set()

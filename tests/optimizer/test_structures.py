@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from flax_extra.optimizer import Structure, singd
-from flax_extra.optimizer._structures import as_structures
+from flax_extra.optimizer._singd._structures import as_structures
 from tests.optimizer.cases import Case, assert_close, train
 from tests.optimizer.dense_singd import STRUCTURES, project
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import JaxprEqn, Literal
 
 from flax_extra._internal.jaxpr import core as _jaxpr
-from flax_extra.optimizer._layers import Layer, Layout, is_possible
+from flax_extra._internal.layers import Layer, Layout, is_possible
 
 _KEEPS_VALUE = frozenset(
     {
@@ -51,6 +51,11 @@ class Use(NamedTuple):
     axes: tuple[int, ...]
     columns: tuple[int, int] | None
     loops: tuple[Loop, ...]
+
+    @property
+    def is_lookup(self) -> bool:
+        """Whether the layer's inputs are indices into the kernel's rows."""
+        return self.eqn.primitive.name == "gather"
 
     @property
     def n_stacked(self) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from flax import struct
 
-from flax_extra.optimizer._layers import Layout
+from flax_extra._internal.layers import Layout
 
 
 @struct.dataclass

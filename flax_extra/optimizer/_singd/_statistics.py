@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from flax_extra._internal.jaxpr import taps
 from flax_extra._internal.jaxpr.core import Site
-from flax_extra.optimizer import _taps
-from flax_extra.optimizer._curvature import Curvature, Statistics
-from flax_extra.optimizer._factors import Factors, over_stack, when
-from flax_extra.optimizer._singd import Plan, SINGDState, load_factors
-from flax_extra.optimizer._structures import Matrix, Structure
-from flax_extra.optimizer._uses import Use
+from flax_extra._internal.jaxpr.uses import Use
+from flax_extra.optimizer._singd._curvature import Curvature, Statistics
+from flax_extra.optimizer._singd._factors import Factors, over_stack, when
+from flax_extra.optimizer._singd._structures import Matrix, Structure
+from flax_extra.optimizer._singd._transform import Plan, SINGDState, load_factors
 
 
 class _Context(NamedTuple):
@@ -26,24 +26,24 @@ class _Context(NamedTuple):
     refreshes: Any
 
 
-def probe(state: SINGDState, use: Use, scale: Any, *, shared: bool) -> _taps.Probe:
+def probe(state: SINGDState, use: Use, scale: Any, *, shared: bool) -> taps.Probe:
     """What to tap a use with. `shared` says that the equation serves other layers too.
 
     Most taps keep their recording, so that all time steps go into one large product. A scan over
     layers sums up each layer at once, or the recordings would undo what `remat` saves there.
     """
     if shared or not use.loops or not all(loop.over_layers for loop in use.loops):
-        return _taps.recorder(use)
+        return taps.recorder(use)
 
-    def summarise(context: _Context, recording: _taps.Recording) -> Statistics:
+    def summarise(context: _Context, recording: taps.Recording) -> Statistics:
         compute = functools.partial(_summarise, plan, use._replace(loops=()), context, recording)
         return _or_zeros(plan.always_refreshes or context.refreshes, compute)
 
     plan, context = state.plan, _context(state, use, scale)
-    shapes = jax.eval_shape(lambda: _summarise(plan, use, context, _taps.blank(use)))
+    shapes = jax.eval_shape(lambda: _summarise(plan, use, context, taps.blank(use)))
     lengths = [loop.length for loop in use.loops]
     scale, refreshes = (jnp.broadcast_to(x, lengths) for x in (scale, state.refreshes))
-    return _taps.Probe(use, summarise, _zeros(shapes), _Context(context.factors, scale, refreshes))
+    return taps.Probe(use, summarise, _zeros(shapes), _Context(context.factors, scale, refreshes))
 
 
 def measure(
@@ -68,7 +68,7 @@ def measure(
         total: Statistics = functools.reduce(optax.tree.add, map(of_use, own))
         if weight is None and state.plan.loss_average == "batch+sequence":
             return total
-        n_terms = max(map(_taps.n_examples, own)) if weight is None else weight
+        n_terms = max(map(taps.n_examples, own)) if weight is None else weight
         return dataclasses.replace(total, n_terms=jnp.full_like(total.n_terms, n_terms))
 
     curvature: Curvature = dict.fromkeys(state.factors)
@@ -91,21 +91,21 @@ def _zeros(shapes: Any) -> Any:
     return jax.tree.map(jnp.zeros_like, shapes)
 
 
-def _summarise(plan: Plan, use: Use, context: _Context, recording: _taps.Recording) -> Statistics:
-    def compute(recording: _taps.Recording, factors: Factors, scale: Any) -> Any:
+def _summarise(plan: Plan, use: Use, context: _Context, recording: taps.Recording) -> Statistics:
+    def compute(recording: taps.Recording, factors: Factors, scale: Any) -> Any:
         # Widen, then unscale, then square: any other order overflows or underflows in float16.
         inputs, grads, live = optax.tree.cast(recording, jax.tree.leaves(factors)[0].dtype)
-        recording = _taps.arranged(use, _taps.Recording(inputs, grads / scale, live))
+        recording = taps.arranged(use, taps.Recording(inputs, grads / scale, live))
         return over_stack(functools.partial(_of_use, plan, use), use.n_stacked)(factors, recording)
 
-    statistics: Statistics = _taps.replicated(compute, recording, context.factors, context.scale)
+    statistics: Statistics = taps.replicated(compute, recording, context.factors, context.scale)
     return statistics
 
 
-def _of_use(plan: Plan, use: Use, factors: Factors, recording: _taps.Recording) -> Statistics:
+def _of_use(plan: Plan, use: Use, factors: Factors, recording: taps.Recording) -> Statistics:
     inputs, grads, live = recording
     pooled = plan.kfac_approx == "reduce"
-    if use.eqn.primitive.name == "gather":
+    if use.is_lookup:
         of_inputs = _of_indices(plan.structures[0], factors.k, use, recording, pooled)
     else:
         inputs = jnp.concatenate([inputs, live], -1) if use.layer.bias else inputs
@@ -124,7 +124,7 @@ def _mean_by_example(inputs: jax.Array, live: jax.Array) -> jax.Array:
 
 
 def _of_indices(
-    structure: Structure, factor: Matrix, use: Use, recording: _taps.Recording, pooled: bool
+    structure: Structure, factor: Matrix, use: Use, recording: taps.Recording, pooled: bool
 ) -> Matrix:
     """The statistic of one-hot inputs, without making them."""
     indices, live = recording.inputs.astype(jnp.int32), recording.live

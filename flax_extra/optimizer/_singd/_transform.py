@@ -12,16 +12,16 @@ from flax import struct
 from jax.typing import ArrayLike, DTypeLike
 
 from flax_extra._internal import checks
-from flax_extra.optimizer import _factors, _ranges
-from flax_extra.optimizer._curvature import Curvature, Statistics
-from flax_extra.optimizer._layers import (
-    Layer,
-    Layout,
+from flax_extra._internal.layers import Layer, Layout, possible_layouts
+from flax_extra.optimizer import _ranges
+from flax_extra.optimizer._singd import _factors
+from flax_extra.optimizer._singd._curvature import Curvature, Statistics
+from flax_extra.optimizer._singd._layers import (
     find_layers,
     leaves_by_name,
-    possible_layouts,
 )
-from flax_extra.optimizer._structures import Structure, as_structures
+from flax_extra.optimizer._singd._structures import Structure, as_structures
+from flax_extra.optimizer._states import find_states
 
 
 class Plan(NamedTuple):
@@ -55,6 +55,11 @@ class SINGDState:
     def is_refreshing(self) -> jax.Array | bool:
         """`refreshes`, but known at compile time where every step does."""
         return self.plan.always_refreshes or self.refreshes
+
+
+def singd_loss_averages(opt_state: optax.OptState) -> set[str | None]:
+    """The `loss_average` of each SINGD in an optimizer, which says what it takes the loss for."""
+    return {state.plan.loss_average for state in find_states(opt_state, SINGDState)}
 
 
 def load_factors(state: SINGDState, layer: Layer, layout: Layout) -> _factors.Factors:

@@ -3,9 +3,9 @@
 import warnings
 from collections.abc import Sequence
 
-from flax_extra.optimizer import _taps
-from flax_extra.optimizer._singd import Plan
-from flax_extra.optimizer._uses import Survey, Use
+from flax_extra._internal.jaxpr import taps
+from flax_extra._internal.jaxpr.uses import Survey, Use
+from flax_extra.optimizer._singd._transform import Plan
 
 
 def check_uses(plan: Plan, found: Survey, *, weighted: bool) -> None:
@@ -39,8 +39,8 @@ def check_uses(plan: Plan, found: Survey, *, weighted: bool) -> None:
 
 def _check_batch_axes(uses: Sequence[Use]) -> None:
     # A table of positions is looked up without a batch axis, and rightly so.
-    products = (use for use in uses if use.eqn.primitive.name != "gather")
-    sizes = {_taps.n_examples(use): use.layer.name for use in products}
+    products = (use for use in uses if not use.is_lookup)
+    sizes = {taps.n_examples(use): use.layer.name for use in products}
     if len(sizes) > 1:
         listed = ", ".join(f"{size} at {name}" for size, name in sizes.items())
         warnings.warn(

@@ -12,15 +12,13 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from flax_extra.optimizer._curvature import Statistics
-from flax_extra.optimizer._layers import (
-    Layer,
-    Layout,
+from flax_extra._internal.layers import Layer, Layout, possible_layouts
+from flax_extra.optimizer._singd._curvature import Statistics
+from flax_extra.optimizer._singd._layers import (
     is_named_convolution,
     looks_like_convolution,
-    possible_layouts,
 )
-from flax_extra.optimizer._structures import Diagonal, Matrix, Structure
+from flax_extra.optimizer._singd._structures import Diagonal, Matrix, Structure
 
 T = TypeVar("T")
 Structures = tuple[Structure, Structure]

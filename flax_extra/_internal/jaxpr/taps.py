@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
 from flax_extra._internal.jaxpr import core as _jaxpr
-from flax_extra.optimizer._uses import Use
+from flax_extra._internal.jaxpr.uses import Use
 
 
 class Recording(NamedTuple):
