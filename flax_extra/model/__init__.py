@@ -1,7 +1,8 @@
-"""Linen models: a language model, AlexNet, and the small CNNs of the examples."""
+"""Linen models: GPT-2, a recurrent language model, AlexNet, and the small CNNs of the examples."""
 
 from flax_extra.model._alexnet import AlexNet
 from flax_extra.model._cnns import DigitsCNN, LeakyCNN, SmallCNN
+from flax_extra.model._gpt2 import GPT2
 from flax_extra.model._rnnlm import RNNLM
 
-__all__ = ["RNNLM", "AlexNet", "DigitsCNN", "LeakyCNN", "SmallCNN"]
+__all__ = ["GPT2", "RNNLM", "AlexNet", "DigitsCNN", "LeakyCNN", "SmallCNN"]

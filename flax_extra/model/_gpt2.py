@@ -1,0 +1,225 @@
+"""GPT-2, with LoRA adapters and a sampler."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from numpy.typing import NDArray
+
+from flax_extra._internal.checks import whole_number
+from flax_extra._internal.trees import by_name, with_leaves
+from flax_extra.model._transformer import INIT_STDDEV, Block, Cache, layer_norm
+from flax_extra.typing import Variables
+
+
+class GPT2(nn.Module):
+    """GPT-2: a decoder-only transformer whose output layer is tied to its token embedding.
+
+    It maps integer tokens `[batch, length]` to logits `[batch, length, vocab_size]` for the next
+    token, so the targets are the inputs shifted by one. On a mesh with a `"model"` axis, the loop
+    splits its attention heads and MLPs along that axis.
+
+    Attributes:
+        vocab_size: The number of different tokens. A token of this value or more gives NaN.
+        d_model: The width of the embeddings and of each block.
+        n_layers: The number of blocks.
+        n_heads: The number of attention heads, which must divide `d_model`.
+        max_length: The most tokens in a sequence.
+        dropout_rate: The dropout on the embeddings, attention weights and residual branches.
+        lora_rank: The rank of a LoRA adapter on each block's query, key and value projection, or
+            0 for none. Adapters match `"*lora_*"`, and change nothing until they are trained.
+        deterministic: `False` turns dropout on, which needs a `dropout` key.
+
+    Example:
+        >>> model = GPT2(vocab_size=256, d_model=16, n_layers=1, n_heads=2)
+        >>> tokens = jnp.array([list(b"to be")])
+        >>> jax.eval_shape(model.init_with_output, jax.random.key(0), tokens)[0].shape
+        (1, 5, 256)
+    """
+
+    vocab_size: int = 50257
+    d_model: int = 768
+    n_layers: int = 12
+    n_heads: int = 12
+    max_length: int = 1024
+    dropout_rate: float = 0.1
+    lora_rank: int = 0
+    deterministic: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("vocab_size", "d_model", "n_layers", "n_heads", "max_length"):
+            whole_number(name, getattr(self, name))
+        whole_number("lora_rank", self.lora_rank, minimum=0)
+        if self.d_model % self.n_heads:
+            raise ValueError(
+                f"n_heads must divide d_model={self.d_model}, but got {self.n_heads}: "
+                f"pass n_heads={math.gcd(self.d_model, self.n_heads)}, or change d_model"
+            )
+        if not 0 <= self.dropout_rate < 1:
+            raise ValueError(
+                f"dropout_rate must be at least 0 and below 1, but got {self.dropout_rate!r}"
+            )
+        super().__post_init__()
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        self._check_tokens("tokens", tokens)
+        return self._forward(tokens, [None] * self.n_layers, 0, last_only=False)[0]
+
+    @nn.nowrap
+    def generate(
+        self,
+        variables: Variables,
+        prompt: ArrayLike,
+        key: jax.Array,
+        n_tokens: int,
+        *,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+    ) -> jax.Array:
+        """Samples a continuation of each prompt, with a key-value cache and without dropout.
+
+        Args:
+            variables: The weights, such as a checkpoint's `eval_variables`.
+            prompt: Integer tokens `[batch, length]`, without padding.
+            key: The random key to sample with.
+            n_tokens: How many tokens to add. With the prompt they must fit in `max_length`.
+            temperature: Divides the logits. At 0, each token is the most likely one.
+            top_k: Samples only from this many of the most likely tokens.
+
+        Returns:
+            The new tokens, of shape `[batch, n_tokens]`.
+        """
+        tokens = jnp.asarray(prompt)
+        self._check_tokens("prompt", tokens)
+        if tokens.shape[1] + whole_number("n_tokens", n_tokens) > self.max_length:
+            raise ValueError(
+                f"a prompt of {tokens.shape[1]} tokens and n_tokens={n_tokens} exceed "
+                f"max_length={self.max_length}: shorten the prompt, or lower n_tokens"
+            )
+        if not temperature >= 0:
+            raise ValueError(f"temperature must be at least 0, but got {temperature!r}")
+        if top_k is not None:
+            top_k = min(whole_number("top_k", top_k), self.vocab_size)
+        if not isinstance(tokens, jax.core.Tracer):
+            self._check_vocabulary(np.asarray(tokens))
+        model = self.clone(deterministic=True)
+        sampled: jax.Array = _generate(model, variables, tokens, key, n_tokens, temperature, top_k)
+        return sampled
+
+    @nn.nowrap
+    def merge_adapters(self, variables: Variables) -> Variables:
+        """Adds each adapter to its kernel, and returns variables for `clone(lora_rank=0)`.
+
+        A merged kernel is at least float32, since bfloat16 would round much of an adapter away.
+        """
+        params = dict(variables["params"])
+        for name in (f"block_{index}" for index in range(self.n_layers)):
+            attention = dict(params[name]["attention"])
+            if "lora_a" not in attention:
+                continue
+            arrays = by_name(attention)
+            kernel, down, up = (arrays[f"{part}/kernel"] for part in ("qkv", "lora_a", "lora_b"))
+            if not jnp.issubdtype(kernel.dtype, jnp.floating):
+                raise ValueError(
+                    f"{name}/attention/qkv/kernel is {kernel.dtype}: dequantize the base before "
+                    "merging adapters into it"
+                )
+            dtype = jnp.result_type(kernel, down, jnp.float32)
+            change = jnp.matmul(down.astype(dtype), up.astype(dtype), precision="highest")
+            attention["qkv"] = with_leaves(attention["qkv"], {"kernel": change + kernel})
+            del attention["lora_a"], attention["lora_b"]
+            params[name] = {**params[name], "attention": attention}
+        return {**variables, "params": params}
+
+    @nn.compact
+    def _forward(
+        self,
+        tokens: jax.Array,
+        caches: Sequence[Cache | None],
+        start: jax.Array | int,
+        *,
+        last_only: bool,
+    ) -> tuple[jax.Array, list[Cache | None]]:
+        init = nn.initializers.normal(INIT_STDDEV)
+        embed = nn.Embed(self.vocab_size, self.d_model, embedding_init=init, name="tokens")
+        place = nn.Embed(self.max_length, self.d_model, embedding_init=init, name="positions")
+        # With a batch axis on the positions, SINGD gets each example's own gradient.
+        positions = jnp.broadcast_to(start + jnp.arange(tokens.shape[1]), tokens.shape)
+        # The residual stream is at least float32, even over a half-precision base.
+        dtype = jnp.promote_types(embed.embedding.dtype, jnp.float32)
+        x = embed(tokens).astype(dtype) + place(positions)
+        rate = 0.0 if self.deterministic else self.dropout_rate
+        x = nn.Dropout(rate, deterministic=False)(x)
+        output_stddev = INIT_STDDEV / math.sqrt(2 * self.n_layers)
+        updated = []
+        for index, cache in enumerate(caches):
+            block = Block(self.n_heads, self.lora_rank, rate, output_stddev, name=f"block_{index}")
+            x, cache = block(x, cache, start)
+            updated.append(cache)
+        x = layer_norm("final_norm")(x[:, -1:] if last_only else x)
+        return jnp.einsum("btd,vd->btv", x, embed.embedding.astype(x.dtype)), updated
+
+    @nn.nowrap
+    def _check_tokens(self, name: str, tokens: jax.Array) -> None:
+        if tokens.ndim != 2 or tokens.size == 0 or not jnp.issubdtype(tokens.dtype, jnp.integer):
+            raise ValueError(
+                f"GPT2 takes {name} as integers of shape [batch, length], "
+                f"but got {tokens.dtype} of shape {tuple(tokens.shape)}"
+            )
+        if tokens.shape[1] > self.max_length:
+            raise ValueError(
+                f"GPT2 got sequences of {tokens.shape[1]} tokens, but max_length is "
+                f"{self.max_length}: cut them into shorter ones"
+            )
+
+    @nn.nowrap
+    def _check_vocabulary(self, prompt: NDArray[np.integer]) -> None:
+        if (unknown := prompt[(prompt < 0) | (prompt >= self.vocab_size)]).size:
+            raise ValueError(
+                f"prompt holds the token {unknown[0]}, but vocab_size is {self.vocab_size}: "
+                "encode it with this model's own tokenizer"
+            )
+
+
+@functools.partial(jax.jit, static_argnames=("model", "n_tokens", "temperature", "top_k"))
+def _generate(
+    model: GPT2,
+    variables: Variables,
+    prompt: jax.Array,
+    key: jax.Array,
+    n_tokens: int,
+    temperature: float,
+    top_k: int | None,
+) -> jax.Array:
+    batch, length = prompt.shape
+    dtype = jnp.result_type(*jax.tree.leaves(variables["params"]), jnp.float32)
+    # Cast once, and not again for every token.
+    params = jax.tree.map(lambda leaf: leaf.astype(dtype), variables["params"])
+
+    def next_token(
+        state: tuple[jax.Array, list[Cache]], start: jax.Array | int
+    ) -> tuple[tuple[jax.Array, list[Cache]], jax.Array]:
+        forward = functools.partial(GPT2._forward, last_only=True)
+        logits, caches = nn.apply(forward, model)({"params": params}, *state, start)
+        token = _choose(jax.random.fold_in(key, start), logits, temperature, top_k)
+        return (token, caches), token[:, 0]
+
+    empty = jnp.zeros(
+        (batch, model.n_heads, length + n_tokens, model.d_model // model.n_heads), dtype
+    )
+    state, first = next_token((prompt, [Cache(empty, empty)] * model.n_layers), 0)
+    _, rest = jax.lax.scan(next_token, state, length + jnp.arange(n_tokens - 1))
+    return jnp.column_stack([first, rest.T])
+
+
+def _choose(key: jax.Array, logits: jax.Array, temperature: float, top_k: int | None) -> jax.Array:
+    if temperature == 0:
+        return logits.argmax(-1)
+    if top_k is not None:
+        logits = jnp.where(logits >= jax.lax.top_k(logits, top_k)[0][..., -1:], logits, -jnp.inf)
+    return jax.random.categorical(key, logits / temperature)

@@ -1,0 +1,107 @@
+"""GPT-2's block: causal self-attention and an MLP, annotated for tensor parallelism."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from flax_extra._internal.annotations import OptionalPartitioned
+from flax_extra.model._attention import attend
+
+MODEL_AXIS = "model"
+LAYER_NORM_EPSILON = 1e-5
+INIT_STDDEV = 0.02
+
+
+class Cache(NamedTuple):
+    """One block's keys and values, each of shape `[batch, heads, positions, head width]`."""
+
+    keys: jax.Array
+    values: jax.Array
+
+
+class Block(nn.Module):
+    """A pre-norm transformer block. With a `cache`, `x` holds the positions from `start` on."""
+
+    n_heads: int
+    lora_rank: int
+    dropout_rate: float
+    output_stddev: float
+
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, cache: Cache | None, start: jax.Array | int
+    ) -> tuple[jax.Array, Cache | None]:
+        dropout = nn.Dropout(self.dropout_rate, deterministic=False)
+        attention = _Attention(
+            self.n_heads, self.lora_rank, self.dropout_rate, self.output_stddev, name="attention"
+        )
+        attended, cache = attention(layer_norm("attention_norm")(x), cache, start)
+        x += dropout(attended)
+        x += dropout(_MLP(self.output_stddev, name="mlp")(layer_norm("mlp_norm")(x)))
+        return x, cache
+
+
+class _Attention(nn.Module):
+    n_heads: int
+    lora_rank: int
+    dropout_rate: float
+    output_stddev: float
+
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, cache: Cache | None, start: jax.Array | int
+    ) -> tuple[jax.Array, Cache | None]:
+        batch, length, width = x.shape
+        qkv = _column_parallel(3 * width, "qkv")(x)
+        if self.lora_rank:
+            down = nn.Dense(self.lora_rank, use_bias=False, name="lora_a")
+            zeros = _annotated(nn.initializers.zeros, None, MODEL_AXIS)
+            qkv += nn.Dense(3 * width, use_bias=False, kernel_init=zeros, name="lora_b")(down(x))
+        # Columns go head by head, so that splitting them among devices keeps each head whole.
+        queries, keys, values = jnp.unstack(
+            qkv.reshape(batch, length, self.n_heads, 3, -1).transpose(3, 0, 2, 1, 4)
+        )
+        if cache is not None:
+            keys, values = cache = Cache(
+                jax.lax.dynamic_update_slice_in_dim(cache.keys, keys, start, axis=2),
+                jax.lax.dynamic_update_slice_in_dim(cache.values, values, start, axis=2),
+            )
+        dropout = nn.Dropout(self.dropout_rate, deterministic=False)
+        mixed = attend(queries, keys, values, start, dropout)
+        mixed = mixed.transpose(0, 2, 1, 3).reshape(x.shape)
+        return _row_parallel(width, self.output_stddev, "output")(mixed), cache
+
+
+class _MLP(nn.Module):
+    output_stddev: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        width = x.shape[-1]
+        hidden = nn.gelu(_column_parallel(4 * width, "hidden")(x))
+        return _row_parallel(width, self.output_stddev, "output")(hidden)
+
+
+def layer_norm(name: str | None = None) -> nn.LayerNorm:
+    return nn.LayerNorm(LAYER_NORM_EPSILON, name=name)
+
+
+def _column_parallel(features: int, name: str) -> nn.Dense:
+    return nn.Dense(
+        features,
+        kernel_init=_annotated(nn.initializers.normal(INIT_STDDEV), None, MODEL_AXIS),
+        bias_init=_annotated(nn.initializers.zeros, MODEL_AXIS),
+        name=name,
+    )
+
+
+def _row_parallel(features: int, stddev: float, name: str) -> nn.Dense:
+    kernel_init = _annotated(nn.initializers.normal(stddev), MODEL_AXIS, None)
+    return nn.Dense(features, kernel_init=kernel_init, name=name)
+
+
+def _annotated(init: nn.initializers.Initializer, *names: str | None) -> Callable[..., Any]:
+    return lambda *args: OptionalPartitioned(init(*args), names)
