@@ -8,7 +8,7 @@ import optax
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from flax_extra._internal.trees import by_name
+from flax_extra._internal.trees import by_name, with_leaves
 from flax_extra.model import GPT2
 from flax_extra.optimizer import label_by_layer
 from flax_extra.precision import Policy, cast
@@ -88,8 +88,10 @@ def test_adapters_start_as_a_no_op_and_dropout_needs_asking_for():
 
 
 def test_the_cached_sampler_follows_the_whole_model(variables):
-    # Large kernels, so that the likeliest token depends on the whole context.
-    variables = jax.tree.map(lambda leaf: leaf * (4 if leaf.ndim == 2 else 10), variables)
+    # Without biases, the likeliest token depends on the whole context.
+    sizes = {"kernel": 2, "embedding": 1, "scale": 10, "bias": 0}
+    arrays = by_name(variables).items()
+    variables = with_leaves(variables, {n: x * sizes[n.rpartition("/")[2]] for n, x in arrays})
     noisy = MODEL.clone(deterministic=False)
     greedy = noisy.generate(variables, TOKENS[:, :3], KEY, 9, temperature=0)
     text = np.concatenate([TOKENS[:, :3], greedy], axis=1)
