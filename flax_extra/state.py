@@ -11,6 +11,7 @@ import optax
 
 from flax_extra._internal.eval_weights import evaluation_params
 from flax_extra._internal.origin import Origin
+from flax_extra._internal.output import html_table
 from flax_extra._internal.trees import without
 from flax_extra.typing import Params, PyTree, Strategy, Variables
 
@@ -32,6 +33,10 @@ class TrainState(NamedTuple):
     model_state: Variables
     optimizer_state: optax.OptState
 
+    def __repr__(self) -> str:
+        parts = (f"{name}={_size(tree)}" for name, tree in self._asdict().items())
+        return f"TrainState({', '.join(parts)})"
+
 
 class Layout(NamedTuple):
     """Where and how a checkpoint was trained, so that evaluation can do the same.
@@ -45,6 +50,11 @@ class Layout(NamedTuple):
     devices: "tuple[jax.Device, ...] | jax.sharding.Mesh"
     strategy: Strategy
     axis_name: str | tuple[str, ...]
+
+    def __repr__(self) -> str:
+        devices = self.devices
+        where = f"mesh {dict(devices.shape)}" if hasattr(devices, "shape") else len(devices)
+        return f"Layout(devices={where}, strategy={self.strategy!r}, axis_name={self.axis_name!r})"
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,6 +169,17 @@ class Checkpoint:
             "check the name and the group, and put the stage that computes it earlier"
         )
 
+    def __repr__(self) -> str:
+        flags = "".join(f", {n}=True" for n in ("is_last", "is_preempted") if getattr(self, n))
+        metrics = ", ".join(f"{name!r}: {x:.4g}" for name, x in self.flat_metrics.items())
+        return f"Checkpoint(step={self.step}, epoch={self.epoch}{flags}, metrics={{{metrics}}})"
+
+    def _repr_html_(self) -> str:
+        ending = ", preempted" if self.is_preempted else ", last" if self.is_last else ""
+        rows = [(name, f"{value:.6g}") for name, value in self.flat_metrics.items()]
+        caption = f"Checkpoint at step {self.step}, epoch {self.epoch}{ending}"
+        return html_table(("metric", "value"), rows, caption)
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -181,6 +202,13 @@ class Progress:
     fold: int | None = None
     repeat: int | None = None
     n_steps: int | None = None
+
+
+def _size(tree: PyTree) -> str:
+    sizes = [getattr(leaf, "size", 1) for leaf in jax.tree.leaves(tree)]
+    if not sizes:
+        return "<empty>"
+    return f"<{sum(sizes):,} values in {len(sizes)} array{'s' * (len(sizes) != 1)}>"
 
 
 def _scalar(name: str, value: Any) -> float:

@@ -1,6 +1,8 @@
-"""Where this process's output goes, and how a name is made safe to show there."""
+"""Where this process's output goes, and how names, numbers and tables are shown there."""
 
+import html
 import sys
+from collections.abc import Iterable, Sequence
 
 import jax
 
@@ -21,3 +23,31 @@ def printable(name: str) -> str:
     if name.isprintable():
         return name
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
+
+
+def short_name(value: object) -> str:
+    """Names a function, a module or a stage inside another `repr`: one line, with no address."""
+    if isinstance(name := getattr(value, "__name__", None), str):
+        return name
+    text = repr(value)
+    is_short = len(text) <= 200 and "\n" not in text and " at 0x" not in text
+    return text if is_short else f"{type(value).__name__}(...)"
+
+
+def html_table(header: Sequence[str], rows: Iterable[Sequence[str]], caption: str = "") -> str:
+    """Returns a table for a notebook, in which every cell stays text."""
+
+    def line(tag: str, cells: Sequence[str]) -> str:
+        return f"<tr>{''.join(f'<{tag}>{_escaped(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    title = f'<caption style="white-space: nowrap">{_escaped(caption)}</caption>' if caption else ""
+    body = "".join(line("td", row) for row in rows)
+    # The classes keep MathJax from reading dollar signs as TeX.
+    return (
+        f'<table class="tex2jax_ignore mathjax_ignore">{title}'
+        f"<thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
+    )
+
+
+def _escaped(text: str) -> str:
+    return html.escape(printable(text))

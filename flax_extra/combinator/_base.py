@@ -5,11 +5,16 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, NamedTuple, Self
+from types import TracebackType
+from typing import NamedTuple, Self
 
 from flax import serialization
 
-Stack = tuple[Any, ...]
+from flax_extra._internal.output import short_name
+from flax_extra.typing import PyTree
+
+Stack = tuple[PyTree, ...]
+Function = Callable[..., PyTree]
 
 
 class Effect(NamedTuple):
@@ -25,7 +30,7 @@ class Combinator(ABC):
     As a context manager it enters the stages inside it, and closes them on the way out.
     """
 
-    def __init__(self, *parts: Callable[..., Any]) -> None:
+    def __init__(self, *parts: Function) -> None:
         self._parts = parts
         self._entered: list[ExitStack] = []
 
@@ -36,7 +41,7 @@ class Combinator(ABC):
     @abstractmethod
     def _effect(self, stack: Stack) -> Effect: ...
 
-    def __call__(self, *stack: Any) -> Any:
+    def __call__(self, *stack: PyTree) -> PyTree:
         n_popped, pushed = self._effect(stack)
         left = pushed + stack[n_popped:]
         return left[0] if len(left) == 1 else left
@@ -51,8 +56,17 @@ class Combinator(ABC):
             self._entered.append(exits.pop_all())
         return self
 
-    def __exit__(self, *exception: Any) -> bool | None:
-        return self._entered.pop().__exit__(*exception)
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool | None:
+        return self._entered.pop().__exit__(kind, error, traceback)
+
+    def __repr__(self) -> str:
+        name = type(self).__name__.removeprefix("_").lower()
+        return f"{name}({', '.join(map(name_of, self._parts))})"
 
     def close(self) -> None:
         """Closes every stage inside, even if some of them raise."""
@@ -61,15 +75,15 @@ class Combinator(ABC):
                 if hasattr(stage, "close"):
                     exits.callback(stage.close)
 
-    def _stages(self) -> list[Any]:
+    def _stages(self) -> list[Function]:
         return list({id(leaf): leaf for leaf in self._leaves()}.values())
 
-    def _leaves(self) -> Iterator[Any]:
+    def _leaves(self) -> Iterator[Function]:
         for part in self._parts:
             yield from part._leaves() if isinstance(part, Combinator) else [part]
 
 
-def effect_of(part: Callable[..., Any], stack: Stack, *, pass_on_none: bool = False) -> Effect:
+def effect_of(part: Function, stack: Stack, *, pass_on_none: bool = False) -> Effect:
     """Runs a combinator or a plain function on the top of `stack`."""
     if isinstance(part, Combinator):
         return part._effect(stack)
@@ -78,6 +92,11 @@ def effect_of(part: Callable[..., Any], stack: Stack, *, pass_on_none: bool = Fa
     if result is None and pass_on_none and len(arguments) == 1:
         return Effect(1, arguments)
     return Effect(len(arguments), result if type(result) is tuple else (result,))
+
+
+def name_of(part: Function) -> str:
+    """Names a part inside a combinator's `repr`."""
+    return repr(part) if isinstance(part, Combinator) else short_name(part)
 
 
 def top(stack: Stack, n_values: int, name: str) -> Stack:
@@ -90,7 +109,7 @@ def top(stack: Stack, n_values: int, name: str) -> Stack:
     return stack[:n_values]
 
 
-def _arity(function: Callable[..., Any]) -> int:
+def _arity(function: Function) -> int:
     n_ufunc_inputs = getattr(function, "nin", None)
     if isinstance(n_ufunc_inputs, int):  # A ufunc's signature is a bare `*args`.
         return n_ufunc_inputs
@@ -105,11 +124,11 @@ def _arity(function: Callable[..., Any]) -> int:
     return n_required or int(any(p.kind is p.VAR_POSITIONAL for p in parameters))
 
 
-def _parts_by_index(combinator: Combinator) -> dict[str, Any]:
+def _parts_by_index(combinator: Combinator) -> dict[str, PyTree]:
     return serialization.to_state_dict(combinator._parts)
 
 
-def _with_parts(combinator: Combinator, parts: dict[str, Any]) -> Combinator:
+def _with_parts(combinator: Combinator, parts: dict[str, PyTree]) -> Combinator:
     rebuilt = copy.copy(combinator)
     rebuilt._parts = serialization.from_state_dict(combinator._parts, parts)
     return rebuilt

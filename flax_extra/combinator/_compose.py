@@ -1,12 +1,12 @@
 """Combinators that run other functions."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import TypeAlias
 
-from flax_extra.combinator._base import Combinator, Effect, Stack, effect_of
+from flax_extra.combinator._base import Combinator, Effect, Function, Stack, effect_of, name_of
 from flax_extra.combinator._stack import NEED_NO_ARGUMENTS, add, identity
 
-Part: TypeAlias = Callable[..., Any] | Sequence["Part"] | None
+Part: TypeAlias = Function | Sequence["Part"] | None
 
 
 class _Serial(Combinator):
@@ -45,6 +45,10 @@ class _Residual(Combinator):
         _, total = add()._effect(main.pushed[:1] + shortcut.pushed[:1])
         n_popped = max(main.n_popped, shortcut.n_popped)
         return Effect(n_popped, total + main.pushed[1:] + shortcut.pushed[1:])
+
+    def __repr__(self) -> str:
+        main, shortcut = map(name_of, self._parts)
+        return f"residual({main}, shortcut={shortcut})"
 
 
 def serial(*parts: Part) -> Combinator:
@@ -91,12 +95,12 @@ def residual(*parts: Part, shortcut: Part = None) -> Combinator:
     return _Residual(_lane(parts), _lane(shortcut))
 
 
-def _lane(part: Part) -> Callable[..., Any]:
+def _lane(part: Part) -> Function:
     is_empty = part is None or (isinstance(part, list | tuple) and not part)
     return identity() if is_empty else _callable(part)
 
 
-def _callable(part: Part) -> Callable[..., Any]:
+def _callable(part: Part) -> Function:
     if isinstance(part, list | tuple):
         return serial(*part)
     if not callable(part):

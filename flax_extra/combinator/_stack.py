@@ -3,22 +3,27 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 
 from flax_extra._internal.checks import whole_number
-from flax_extra.combinator._base import Combinator, Effect, Stack, top
+from flax_extra.combinator._base import Combinator, Effect, Stack, name_of, top
+from flax_extra.typing import PyTree
 
 
 class _Operation(Combinator):
-    def __init__(self, name: str, n_in: int, operate: Callable[[Stack], Stack]) -> None:
+    def __init__(
+        self, name: str, n_in: int, operate: Callable[[Stack], Stack], *shown: str
+    ) -> None:
         super().__init__()
-        self._name, self._operate = name, operate
+        self._name, self._operate, self._shown = name, operate, shown
         self._n_in = whole_number(f"n_in of {name}", n_in, minimum=0)
 
     def _effect(self, stack: Stack) -> Effect:
         return Effect(self._n_in, self._operate(top(stack, self._n_in, self._name)))
+
+    def __repr__(self) -> str:
+        return f"{self._name}({', '.join([*self._shown, f'n_in={self._n_in}'])})"
 
 
 def select(indices: Sequence[int], n_in: int | None = None) -> Combinator:
@@ -32,7 +37,9 @@ def select(indices: Sequence[int], n_in: int | None = None) -> Combinator:
     if n_in is not None and n_in < depth:
         raise ValueError(f"select({indices}) needs n_in of at least {depth}, but got {n_in}")
     n_popped = depth if n_in is None else n_in
-    return _Operation("select", n_popped, lambda values: tuple(values[i] for i in indices))
+    return _Operation(
+        "select", n_popped, lambda values: tuple(values[i] for i in indices), str(indices)
+    )
 
 
 def dup(n_in: int = 1) -> Combinator:
@@ -50,13 +57,13 @@ def identity(n_in: int = 1) -> Combinator:
     return _Operation("identity", n_in, lambda values: values)
 
 
-def fold(function: Callable[[Any, Any], Any], n_in: int = 2) -> Combinator:
+def fold(function: Callable[[PyTree, PyTree], PyTree], n_in: int = 2) -> Combinator:
     """Reduces the top `n_in` values, from the top down: `a, b, c -> f(f(a, b), c)`.
 
     >>> fold(max, n_in=3)(1, 5, 2, 9)
     (5, 9)
     """
-    return _fold("fold", function, n_in)
+    return _fold("fold", function, n_in, name_of(function))
 
 
 def add(n_in: int = 2) -> Combinator:
@@ -82,12 +89,16 @@ def div(n_in: int = 2) -> Combinator:
 def concatenate(n_in: int = 2, axis: int = -1) -> Combinator:
     """Joins the top `n_in` arrays along `axis`: `a, b -> jnp.concatenate([a, b], axis)`."""
     whole_number("n_in of concatenate", n_in)
-    return _Operation("concatenate", n_in, lambda values: (jnp.concatenate(values, axis),))
+    return _Operation(
+        "concatenate", n_in, lambda values: (jnp.concatenate(values, axis),), f"axis={axis}"
+    )
 
 
-def _fold(name: str, function: Callable[[Any, Any], Any], n_in: int) -> Combinator:
+def _fold(
+    name: str, function: Callable[[PyTree, PyTree], PyTree], n_in: int, *shown: str
+) -> Combinator:
     whole_number(f"n_in of {name}", n_in)
-    return _Operation(name, n_in, lambda values: (functools.reduce(function, values),))
+    return _Operation(name, n_in, lambda values: (functools.reduce(function, values),), *shown)
 
 
 NEED_NO_ARGUMENTS = (dup, drop, identity, add, sub, mul, div, concatenate)

@@ -1,6 +1,7 @@
 """Prints a checkpoint's metrics."""
 
 from flax_extra._internal.output import is_main_process, printable
+from flax_extra.report._events import metrics_of
 from flax_extra.state import Checkpoint
 
 
@@ -24,11 +25,14 @@ class SummaryLogger:
             print("".join(lines), flush=True)
         return checkpoint
 
+    def __repr__(self) -> str:
+        return "SummaryLogger()"
+
 
 def _summary(checkpoint: Checkpoint) -> list[str]:
     rows = [
         (printable(group), printable(name), value)
-        for group, values in checkpoint.metrics.items()
+        for group, values in metrics_of(checkpoint).items()
         for name, value in values.items()
     ]
     width = max((len(group) + len(name) for group, name, _ in rows), default=0)

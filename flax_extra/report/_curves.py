@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from flax_extra._internal.checks import whole_number
-from flax_extra.report._events import DIAGNOSTICS, Event, fold_of, is_last, metrics_of
+from flax_extra.report._events import DIAGNOSTICS, Event, fold_of, is_last, is_preempted, metrics_of
 from flax_extra.state import Progress
 
 
@@ -117,7 +117,7 @@ class Curves:
                     self._append(metric, line, event.step, float(value))
         if not is_step:
             self._has_every_step.clear()
-        if self._offered and not self._charts and is_last(event):
+        if self._offered and not self._charts and is_last(event) and not is_preempted(event):
             warnings.warn(f"nothing was drawn: {self.why_empty()}", stacklevel=3)
 
     def add_earlier(self, metric: str, lines: Iterable[Line]) -> None:

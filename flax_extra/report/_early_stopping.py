@@ -1,10 +1,13 @@
 """Says when a metric has stopped improving."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from flax_extra._internal.checks import one_of, whole_number
 from flax_extra.state import Checkpoint
+
+# The loop yields a stored checkpoint again, before it trains, if it has a key that begins so.
+STOPPED = "stopped/"
 
 
 class _Record(NamedTuple):
@@ -18,7 +21,8 @@ class EarlyStopping:
     """Sets `should_stop` once `patience` checkpoints in a row have brought no gain.
 
     Put it after the stage that computes the metric and ahead of the checkpoint writer: its
-    count is then saved with the run, and goes on after a resume.
+    count is then saved with the run, and goes on after a resume. A preempted checkpoint is not
+    counted. A run that has stopped stays stopped, unless it is resumed with more `patience`.
 
     Args:
         metric: The metric's name. A value that is not finite is never a gain.
@@ -38,13 +42,20 @@ class EarlyStopping:
     """
 
     def __init__(
-        self, metric: str, *, mode: str, patience: int, group: str = "eval", min_delta: float = 0.0
+        self,
+        metric: str,
+        *,
+        mode: Literal["min", "max"],
+        patience: int,
+        group: str = "eval",
+        min_delta: float = 0.0,
     ) -> None:
         one_of("mode", mode, ("min", "max"))
         if not 0 <= min_delta < math.inf:
             raise ValueError(f"min_delta must be finite and at least 0, but got {min_delta!r}")
         self._metric = metric
         self._group = group
+        self._mode = mode
         self._sign = 1 if mode == "max" else -1
         self._patience = whole_number("patience", patience, minimum=0)
         self._min_delta = min_delta
@@ -69,14 +80,27 @@ class EarlyStopping:
 
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
         """Counts the checkpoint, and returns it with the count in its `stage_state`."""
-        value = float(checkpoint.metric(self._metric, self._group))
         if checkpoint.run_id != self._run_id or checkpoint.step < self._record.step:
             self._run_id = checkpoint.run_id
             self._record = _Record(**checkpoint.stage_state.get(self._key, {}))
-        if checkpoint.step != self._record.step:
-            self._record = self._counted(value, int(checkpoint.step))
+        if not checkpoint.is_preempted:
+            value = float(checkpoint.metric(self._metric, self._group))
+            if checkpoint.step > self._record.step and not self.should_stop:
+                self._record = self._counted(value, int(checkpoint.step))
         saved = {**checkpoint.stage_state, self._key: self._record._asdict()}
+        if self.should_stop:
+            saved[STOPPED + self._key] = True
+        else:
+            saved.pop(STOPPED + self._key, None)
         return checkpoint.replace(stage_state=saved)
+
+    def __repr__(self) -> str:
+        best, step, n_without_gain, _ = self._record
+        found = "no value yet" if best is None else f"best {best:.4g} at step {step}"
+        return (
+            f"<EarlyStopping on the {self._mode} of {f'{self._group}/{self._metric}'!r}: {found}, "
+            f"{n_without_gain} of {self._patience} checkpoints without a gain>"
+        )
 
     def _counted(self, value: float, step: int) -> _Record:
         best = self._record.best_metric

@@ -1,5 +1,6 @@
 """Reads a checkpoint and a step's progress alike, so that a reporter takes either."""
 
+import math
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -17,7 +18,13 @@ DIAGNOSTICS = frozenset(
 def metrics_of(event: Event) -> Mapping[str, Mapping[str, float]]:
     """Returns the event's numbers as `[group][name]`."""
     if isinstance(event, Checkpoint):
-        return event.metrics
+        if not event.is_preempted:
+            return event.metrics
+        # NaN stands in for what the evaluation had no time to compute.
+        return {
+            group: {name: value for name, value in values.items() if not math.isnan(value)}
+            for group, values in event.metrics.items()
+        }
     if isinstance(event, Progress):
         return {"train": {"loss": event.loss, **event.metrics}}
     raise TypeError(f"expected a Checkpoint or a Progress, but got {type(event).__name__}")
@@ -33,6 +40,11 @@ def fold_of(event: Event) -> str | None:
 def is_last(event: Event) -> bool:
     """Whether the loop ends with this event."""
     return event.is_last if isinstance(event, Checkpoint) else event.step == event.n_steps
+
+
+def is_preempted(event: Event) -> bool:
+    """Whether the loop ends here because of SIGTERM, before its work is done."""
+    return isinstance(event, Checkpoint) and event.is_preempted
 
 
 def is_first(event: Event) -> bool:

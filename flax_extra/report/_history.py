@@ -2,23 +2,35 @@
 
 import array
 import csv
-import io
+import functools
 import itertools
 import json
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING
 
 from flax_extra._internal.checks import optional_import
-from flax_extra._internal.files import write_whole
-from flax_extra._internal.output import is_main_process
+from flax_extra._internal.files import replacing
+from flax_extra._internal.output import html_table, is_main_process
+from flax_extra.report._early_stopping import STOPPED
 from flax_extra.report._events import Event, EventT, metrics_of
-from flax_extra.state import Progress
+from flax_extra.report._history_file import (
+    COUNTERS,
+    Parser,
+    Row,
+    csv_header,
+    parse_csv,
+    parse_jsonl,
+    read_rows,
+)
+from flax_extra.state import Checkpoint, Progress
 
-_COUNTERS = ("repeat", "fold", "epoch", "step")
-_Row = dict[str, Any]
+if TYPE_CHECKING:
+    import pandas
+
+_MAX_SHOWN_ROWS = 20
 
 
 class History:
@@ -36,21 +48,23 @@ class History:
     """
 
     def __init__(self) -> None:
-        # Consecutive rows with the same columns share one flat array.
-        self._blocks: list[tuple[tuple[str, ...], array.array[float]]] = []
+        self._table = _Table()
+        self._provisional: tuple[str, int] | None = None
 
     def __call__(self, event: EventT) -> EventT:
         """Adds a row, and returns its argument."""
         row = _row(event)
-        if not self._blocks or self._blocks[-1][0] != tuple(row):
-            self._blocks.append((tuple(row), array.array("d")))
-        self._blocks[-1][1].fromlist(list(row.values()))
+        place = (event.run_id, event.step) if isinstance(event, Checkpoint) else None
+        if place is not None and place == self._provisional:
+            self._table.drop_last()
+        self._table.append(row)
+        self._provisional = place if _may_come_again(event) else None
         return event
 
     @property
     def rows(self) -> list[dict[str, float]]:
         """A copy of the rows, oldest first."""
-        return list(self._rows())
+        return list(self._table)
 
     def to_csv(self, path: str | os.PathLike[str], *, keep_earlier: bool = False) -> None:
         """Writes CSV. A column that a spreadsheet would read as a formula gets a leading `'`.
@@ -59,75 +73,128 @@ class History:
             path: The file to replace.
             keep_earlier: Whether to keep the file's rows from before this history's first step,
                 as a resumed run should. Calling again repeats no row.
+
+        Raises:
+            ValueError: If `keep_earlier` finds a file that it could misread. The error gives the
+                line and the cause, and the file is left as it is.
         """
-        if is_main_process():
-            path = Path(path).expanduser().resolve()
-            earlier = self._earlier(path, csv.DictReader) if keep_earlier else []
-            names = (name for row in earlier for name in row)
-            headers = {name: _as_text(name) for name in self._columns()}
-            columns = dict.fromkeys([*names, *headers.values()])
-            text = io.StringIO()
-            writer = csv.DictWriter(text, columns)
-            writer.writeheader()
-            writer.writerows(earlier)
-            writer.writerows({headers[n]: v for n, v in row.items()} for row in self._rows())
-            write_whole(path, text.getvalue().encode())
+        if not is_main_process():
+            return
+        path = Path(path).expanduser().resolve()
+        parse = functools.partial(parse_csv, columns=self._table.columns())
+        earlier = self._earlier(path, parse) if keep_earlier else _Table()
+        columns = _counters_first([*earlier.columns(), *self._table.columns()])
+        with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+            writer = csv.DictWriter(file, columns)
+            writer.writerow({name: csv_header(name) for name in columns})
+            writer.writerows(itertools.chain(earlier, self._table))
 
     def to_jsonl(self, path: str | os.PathLike[str], *, keep_earlier: bool = False) -> None:
         """As `to_csv`, in JSON Lines. JSON has no NaN or infinity, so those become `null`."""
-        if is_main_process():
-            path = Path(path).expanduser().resolve()
-            earlier = self._earlier(path, lambda f: map(json.loads, f)) if keep_earlier else []
-            rows = itertools.chain(earlier, map(_finite, self._rows()))
-            write_whole(path, "".join(f"{json.dumps(row)}\n" for row in rows).encode())
+        if not is_main_process():
+            return
+        path = Path(path).expanduser().resolve()
+        earlier = self._earlier(path, parse_jsonl) if keep_earlier else _Table()
+        with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+            for row in itertools.chain(earlier, self._table):
+                finite = {name: x if math.isfinite(x) else None for name, x in row.items()}
+                print(json.dumps(finite), file=file)
 
-    def to_pandas(self) -> Any:
+    def to_pandas(self) -> "pandas.DataFrame":
         """Returns a `pandas.DataFrame`, with NaN where a row lacks a column."""
-        pandas = optional_import("pandas", needed_for="History.to_pandas")
-        return pandas.DataFrame(self.rows, columns=self._columns())
+        module = optional_import("pandas", needed_for="History.to_pandas")
+        return module.DataFrame(self.rows, columns=self._table.columns())
 
-    def _earlier(self, path: Path, parse: Callable[[TextIO], Iterable[_Row]]) -> list[_Row]:
-        """The file's rows, less those of the steps that were trained again."""
-        if not path.exists():
-            return []
-        starts: dict[tuple[str, ...], float] = {}
-        for row in self._rows():
-            starts.setdefault(_fold(row), row["step"])
-        try:
-            with path.open(encoding="utf-8-sig", newline="") as file:  # A spreadsheet adds a BOM.
-                return [r for r in parse(file) if int(r["step"]) < starts.get(_fold(r), math.inf)]
-        except (KeyError, TypeError, ValueError, csv.Error) as error:
-            raise ValueError(
-                f"{path} does not hold a history in this format: choose another path"
-            ) from error
+    def __repr__(self) -> str:
+        n_rows = len(self._table)
+        return f"<History of {n_rows:,} row{'s' * (n_rows != 1)}: {self._table.columns()}>"
 
-    def _columns(self) -> list[str]:
-        names = dict.fromkeys(name for names, _ in self._blocks for name in names)
-        return sorted(names, key=lambda name: name not in _COUNTERS) or ["step"]
+    def _repr_html_(self) -> str:
+        columns, n_rows, half = self._table.columns(), len(self._table), _MAX_SHOWN_ROWS // 2
 
-    def _rows(self) -> Iterator[dict[str, float]]:
+        def cells(start: int, stop: int) -> list[list[str]]:
+            rows = self._table.between(start, stop)
+            return [[_cell(row.get(name)) for name in columns] for row in rows]
+
+        if n_rows <= _MAX_SHOWN_ROWS:
+            return html_table(columns, cells(0, n_rows))
+        shown = [*cells(0, half), ["..."] * len(columns), *cells(n_rows - half, n_rows)]
+        return html_table(columns, shown, f"{n_rows:,} rows")
+
+    def _earlier(self, path: Path, parse: Parser) -> "_Table":
+        """Returns the file's rows, less those of the steps that were reported again."""
+        starts: dict[tuple[float | None, ...], tuple[float, bool]] = {}
+        for row in self._table:
+            starts.setdefault(_fold(row), _position(row))
+        earlier = _Table()
+        for row in read_rows(path, parse) if path.is_file() else ():
+            if _position(row) < starts.get(_fold(row), (math.inf, True)):
+                earlier.append(row)
+        return earlier
+
+
+class _Table:
+    """Rows of numbers. Consecutive rows with the same columns share one flat array."""
+
+    def __init__(self) -> None:
+        self._blocks: list[tuple[tuple[str, ...], array.array[float]]] = []
+
+    def __len__(self) -> int:
+        return sum(len(values) // len(names) for names, values in self._blocks)
+
+    def __iter__(self) -> Iterator[Row]:
+        return self.between(0, len(self))
+
+    def append(self, row: Row) -> None:
+        if not self._blocks or self._blocks[-1][0] != tuple(row):
+            self._blocks.append((tuple(row), array.array("d")))
+        self._blocks[-1][1].fromlist(list(row.values()))
+
+    def drop_last(self) -> None:
+        names, values = self._blocks[-1]
+        del values[-len(names) :]
+        if not values:
+            self._blocks.pop()
+
+    def columns(self) -> list[str]:
+        return _counters_first(name for names, _ in self._blocks for name in names) or ["step"]
+
+    def between(self, start: int, stop: int) -> Iterator[Row]:
         for names, values in self._blocks:
-            for start in range(0, len(values), len(names)):
-                cells = zip(names, values[start : start + len(names)], strict=True)
-                yield {name: int(value) if name in _COUNTERS else value for name, value in cells}
+            width, n_rows = len(names), len(values) // len(names)
+            for index in range(max(start, 0), min(stop, n_rows)):
+                cells = zip(names, values[index * width : (index + 1) * width], strict=True)
+                yield {name: int(value) if name in COUNTERS else value for name, value in cells}
+            start, stop = start - n_rows, stop - n_rows
 
 
-def _row(event: Event) -> dict[str, float]:
+def _row(event: Event) -> Row:
     groups = metrics_of(event)
-    names = _COUNTERS if isinstance(event, Progress) else ["step"]
+    names = COUNTERS if isinstance(event, Progress) else ["step"]
     counters = {name: value for name in names if (value := getattr(event, name)) is not None}
     return counters | {f"{g}/{name}": v for g in groups for name, v in groups[g].items()}
 
 
-def _as_text(cell: str) -> str:
-    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
-    return f"'{cell}" if is_formula else cell
+def _may_come_again(event: Event) -> bool:
+    """Whether a loop that resumes from this checkpoint may begin by yielding it once more."""
+    return isinstance(event, Checkpoint) and (
+        event.is_preempted or any(str(key).startswith(STOPPED) for key in event.stage_state)
+    )
 
 
-def _fold(row: _Row) -> tuple[str, ...]:
-    """As text, which is how CSV gives it back."""
-    return tuple(str(row.get(name, "")) for name in ("repeat", "fold"))
+def _counters_first(names: Iterable[str]) -> list[str]:
+    present = dict.fromkeys(names)
+    return [n for n in COUNTERS if n in present] + [n for n in present if n not in COUNTERS]
 
 
-def _finite(row: _Row) -> _Row:
-    return {name: value if math.isfinite(value) else None for name, value in row.items()}
+def _fold(row: Row) -> tuple[float | None, ...]:
+    return row.get("repeat"), row.get("fold")
+
+
+def _position(row: Row) -> tuple[float, bool]:
+    """Orders rows as a loop reports them: a step's own row, which has an epoch, comes first."""
+    return row["step"], "epoch" not in row
+
+
+def _cell(value: float | None) -> str:
+    return "" if value is None else str(value) if isinstance(value, int) else f"{value:.6g}"

@@ -1,5 +1,6 @@
 """Learning curves drawn with matplotlib."""
 
+import base64
 import io
 import math
 import os
@@ -79,6 +80,22 @@ class LivePlot:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __repr__(self) -> str:
+        return f"<LivePlot of {self._curves.metrics()}>"
+
+    def _repr_png_(self) -> bytes | None:
+        if not self._curves.metrics():
+            return None
+        png = io.BytesIO()
+        self.figure().savefig(png, format="png", dpi=90)
+        return png.getvalue()
+
+    def _repr_html_(self) -> str | None:
+        if (png := self._repr_png_()) is None:
+            return None
+        source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+        return f'<img alt="Learning curves" src="{source}">'
+
     def _show(self) -> None:
         start = time.monotonic()
         if self._is_stale and in_notebook() and is_main_process() and self._curves.metrics():
@@ -90,12 +107,11 @@ class LivePlot:
     def _update_display(self) -> None:
         from IPython.display import Image, display
 
-        png = io.BytesIO()
-        self.figure().savefig(png, format="png", dpi=90)
+        image = Image(self._repr_png_())
         if self._display is None:
-            self._display = display(Image(png.getvalue()), display_id=True)
+            self._display = display(image, display_id=True)
         else:
-            self._display.update(Image(png.getvalue()))
+            self._display.update(image)
 
 
 def _draw(charts: dict[str, list[Line]]) -> "Figure":

@@ -7,7 +7,15 @@ from typing import Any, Self, TextIO
 import tqdm
 
 from flax_extra._internal.output import in_notebook, is_main_process, printable
-from flax_extra.report._events import DIAGNOSTICS, Event, EventT, fold_of, is_last, metrics_of
+from flax_extra.report._events import (
+    DIAGNOSTICS,
+    Event,
+    EventT,
+    fold_of,
+    is_last,
+    is_preempted,
+    metrics_of,
+)
 
 
 class ProgressBar:
@@ -32,7 +40,7 @@ class ProgressBar:
         groups = metrics_of(event)
         if fold_of(event) != self._fold or event.step < self._step:
             self.close()
-        # As both `on_step` and a stage, it hears of the last step twice.
+        # As both `on_step` and a stage, it gets the last step twice.
         if self._bar is None and event.step != self._step and is_main_process():
             self._bar = self._open(event)
         self._fold, self._step = fold_of(event), event.step
@@ -51,6 +59,9 @@ class ProgressBar:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __repr__(self) -> str:
+        return "ProgressBar()" if self._step < 0 else f"<ProgressBar at step {self._step}>"
+
     def _open(self, event: Event) -> Any:
         # Counting from this step keeps compilation, and the steps before a resume, out of the rate.
         options = {"initial": event.step, "total": event.n_steps, "desc": fold_of(event)}
@@ -67,7 +78,8 @@ class ProgressBar:
             self._latest |= _headline(groups)
             text = ", ".join(f"{name}={value:.4g}" for name, value in self._latest.items())
             self._bar.set_postfix_str(printable(text), refresh=False)
-            self._bar.total = event.step if is_last(event) else event.n_steps
+            is_complete = is_last(event) and not is_preempted(event)
+            self._bar.total = event.step if is_complete else event.n_steps
             self._bar.update(event.step - self._bar.n)
         if is_last(event):
             self._finish()

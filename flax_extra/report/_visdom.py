@@ -77,7 +77,7 @@ class VisdomPlotter:
             self._hurry.set()
             self._changed.wait_for(lambda: not self._is_sending, _SECONDS_FOR_LAST_TRY)
             # Only a frozen server is slow to fail: an absent one refuses at once.
-            limit = self._client.timeout * (2 * len(self._curves.metrics()) + 1)
+            limit = self._client.timeout * (3 * len(self._curves.metrics()) + 1)
             if not self._changed.wait_for(lambda: self._is_frozen or not self._is_sending, limit):
                 self._failure = "timed out"
         atexit.unregister(self.close)
@@ -88,6 +88,9 @@ class VisdomPlotter:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __repr__(self) -> str:
+        return f"VisdomPlotter({self._client.address!r}, env={self._client.env!r})"
 
     def _start(self) -> None:
         threading.Thread(target=self._send_while_needed, name="visdom", daemon=True).start()

@@ -1,4 +1,4 @@
-"""The two requests that draw and read a Visdom window.
+"""The requests that draw and read a Visdom window.
 
 Visdom's own client has no time-out and prints pages when the server is down, so it is not used.
 """
@@ -14,7 +14,7 @@ from typing import Any
 from flax_extra.report._curves import Line
 
 _DEFAULT_PORT = 8097
-_MAX_REPLY_BYTES = 2**24
+_MAX_REPLY_BYTES = 2**26
 
 
 class VisdomClient:
@@ -26,7 +26,7 @@ class VisdomClient:
         if not 0 < timeout < math.inf:
             raise ValueError(f"timeout must be a positive number of seconds, but got {timeout!r}")
         self._url = _parse(server)
-        self._env = env
+        self.env = env
         self.timeout = timeout
 
     @property
@@ -46,20 +46,32 @@ class VisdomClient:
 
     def read(self, metric: str) -> list[Line]:
         """Returns the lines in the metric's window: none if it is absent, or holds no curves."""
+        # Only Visdom's own "false" means that there is nothing to continue. An error status or
+        # another page may come from a proxy, while the server behind it still has the curves.
+        if self._ask("win_exists", metric) is False:
+            return []
+        window = self._ask("win_data", metric)
+        if not isinstance(window, dict) or "content" not in window:
+            raise OSError("the reply is not a Visdom window")
         try:
-            window = json.loads(self._post("win_data", metric, {}))
             return [_line(trace) for trace in window["content"]["data"]]
-        except (_RefusedError, KeyError, TypeError, ValueError, OverflowError):
+        except (KeyError, TypeError, ValueError, OverflowError):
             return []
 
-    def _post(self, route: str, metric: str, fields: dict[str, Any]) -> bytes:
-        body = json.dumps({"eid": self._env, "win": urllib.parse.quote(metric, safe=""), **fields})
+    def _ask(self, route: str, metric: str) -> object:
+        try:
+            return json.loads(self._post(route, metric, {}))
+        except (ValueError, RecursionError):
+            raise OSError("the reply is not JSON") from None
+
+    def _post(self, route: str, metric: str, fields: dict[str, object]) -> bytes:
+        body = json.dumps({"eid": self.env, "win": urllib.parse.quote(metric, safe=""), **fields})
         try:
             with contextlib.closing(self._connect()) as connection:
                 connection.request("POST", f"{self._url.path.rstrip('/')}/{route}", body.encode())
                 with connection.getresponse() as response:
                     if response.status != http.HTTPStatus.OK:
-                        raise _RefusedError(f"HTTP status {response.status}")
+                        raise OSError(f"HTTP status {response.status}")
                     return response.read(_MAX_REPLY_BYTES)
         except (http.client.HTTPException, UnicodeError) as error:
             raise OSError(type(error).__name__) from error
@@ -68,10 +80,6 @@ class VisdomClient:
         if self._url.scheme == "https":
             return http.client.HTTPSConnection(self._url.netloc, timeout=self.timeout)
         return http.client.HTTPConnection(self._url.netloc, timeout=self.timeout)
-
-
-class _RefusedError(OSError):
-    """The server answered, but with an error."""
 
 
 def _parse(server: str) -> urllib.parse.SplitResult:
@@ -85,7 +93,7 @@ def _parse(server: str) -> urllib.parse.SplitResult:
     raise ValueError(f"server must be a URL such as 'http://localhost:8097', but got {server!r}")
 
 
-def _trace(line: Line) -> dict[str, Any]:
+def _trace(line: Line) -> dict[str, object]:
     return {
         # Plotly reads tags in a name as HTML, and dollar signs as TeX.
         "name": html.escape(line.name, quote=False).replace("$", "&#36;"),

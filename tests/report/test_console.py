@@ -28,3 +28,9 @@ def test_long_names_and_odd_values_stay_aligned(capsys):
 def test_no_metrics(capsys):
     SummaryLogger()(Checkpoint(0))
     assert capsys.readouterr().out == "Step      0: Ran 0 train steps in 0.00 seconds\n\n"
+
+
+def test_a_preempted_checkpoint_shows_only_what_was_computed(capsys):
+    metrics = {"train": {"loss": 1.0}, "eval": {"loss": float("nan")}}
+    SummaryLogger()(Checkpoint(1, metrics=metrics, is_preempted=True))
+    assert capsys.readouterr().out.splitlines()[1:] == ["Step      1: train loss | 1.00000000", ""]

@@ -63,3 +63,39 @@ def test_an_unknown_metric_lists_the_known():
 def test_bad_arguments(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         EarlyStopping("loss", **{"mode": "min", "patience": 1, **bad})
+
+
+def scored(step, value, state=None, **fields):
+    return checkpoint(step, eval={"score": value}).replace(stage_state=state or {}, **fields)
+
+
+def test_preemptions_do_not_move_the_stop():
+    """Each checkpoint meets a new stage, which has only what the one before it stored."""
+    state, stops = {}, []
+    events = [(1, 1.0), (4, None), (11, None), (11, 2.0), (11, 2.0), (15, None), (21, 3.0)]
+    for step, value in events:
+        stopping = EarlyStopping("score", mode="min", patience=2)
+        point = scored(step, value or math.nan, state, is_preempted=value is None)
+        state = stopping(point).stage_state
+        stops.append(stopping.should_stop)
+    assert stops == [False] * 6 + [True]
+    assert "best 1 at step 1, 2 of 2" in repr(stopping)
+
+
+def test_a_preempted_checkpoint_needs_no_metric_and_its_value_never_wins():
+    stopping = EarlyStopping("score", mode="min", patience=1)
+    state = stopping(scored(1, 1.0)).stage_state
+    assert stopping(checkpoint(2).replace(is_preempted=True)).stage_state == state
+    assert stopping(scored(3, 0.0, is_preempted=True)).stage_state == state
+
+
+@pytest.mark.parametrize(("patience", "stays"), [(1, True), (2, False)])
+def test_a_stopped_run_stays_stopped_unless_it_gets_more_patience(patience, stays):
+    first = EarlyStopping("score", mode="min", patience=1)
+    (key,) = first(scored(1, 1.0)).stage_state
+    state = first(scored(2, 2.0)).stage_state
+    assert state[f"stopped/{key}"] is True
+    resumed = EarlyStopping("score", mode="min", patience=patience)
+    for point in scored(2, 2.0, state), scored(3, 0.5, state):
+        assert (f"stopped/{key}" in resumed(point).stage_state) == resumed.should_stop == stays
+    assert resumed.best_step == (1 if stays else 3)

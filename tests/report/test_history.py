@@ -106,3 +106,85 @@ def test_pandas(history):
 def test_refuses_what_is_no_event():
     with pytest.raises(TypeError, match="expected a Checkpoint or a Progress, but got float"):
         History()(0.5)
+
+
+CLEAN = "step,train/loss,'=a/b\r\n1,0.5,\r\n1000,2.0,nan\r\n2000,0.25,1.0\r\n"
+
+
+def continued(path, method="to_csv"):
+    history = History()
+    history(checkpoint(2000, train={"loss": 0.25}, **{"=a": {"b": 1.0}}))
+    getattr(history, method)(path, keep_earlier=True)
+    return path.read_bytes().decode()
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "Step, Train/Loss , =a/b\n\n1.0, 0.5,\n1000.00, 2, NaN",
+        '"step","train/loss","=a/b",\r"1","5.00E-01","",\r,,,\r1000,2,nan,\r',
+        "\ufeff\ntrain/loss,'=a/b,step\n.5,,1\n2,nan,1000\n9,9,2000\n",
+    ],
+)
+def test_a_file_that_a_spreadsheet_saved_again(saved, tmp_path):
+    (tmp_path / "h.csv").write_bytes(saved.encode())
+    assert continued(tmp_path / "h.csv") == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("method", "saved", "message"),
+    [
+        ("to_csv", b"step;train/loss\n1;0,5\n", "line 1, the columns are separated by ';'"),
+        ("to_csv", b"step,train/loss\n1,0,5\n", "line 2, the row has 3 cells"),
+        ("to_csv", b"step,a/b,a/c\n1,2,3\n\n2,3", "line 4, the row has 2 cells"),
+        ("to_csv", b'step,train/loss\n1,"0,5"\n', "line 2, 'train/loss' is '0,5'"),
+        ("to_csv", b"step,train/loss\n2.000,1\n", "line 2, step is '2.000'"),
+        ("to_csv", b"step,train/loss\n1.23E+05,1\n", "line 2, step is '1.23E"),
+        ("to_csv", b"step,train/loss\n,1\n", "line 2, the row has no step"),
+        ("to_csv", b'step,train/loss\n1,"1\n2,3\n', "line 3, unexpected end"),
+        ("to_csv", b",step,train/loss\n0,1,1\n", "line 2, '0' is in a column that has no name"),
+        ("to_csv", b"step,a/b,a/b\n1,2,3\n", "line 1, the column 'a/b' appears twice"),
+        ("to_csv", "step,a/é\n".encode("cp1252"), "line 1, the text is not UTF-8"),
+        ("to_csv", "step\n1\n".encode("utf-16-le"), "line 1, the text is not UTF-8"),
+        ("to_csv", b"one line of notes", "line 1, there is no column 'step'"),
+        ("to_csv", b"step,minutes\n3000,5\n", "line 1, the column 'minutes' is not a metric"),
+        ("to_csv", b"step," * 2**18, "line 1, there are more than 1,048,576 characters"),
+        ("to_jsonl", b'{"step": 1}\n\n{"step": 2', "line 3, the text is not JSON"),
+        ("to_jsonl", b'{"step": 1.5}', "line 1, step is 1.5"),
+        ("to_jsonl", b'{"step": 1, "a/b": [1]}', "line 1, 'a/b' is nested"),
+        ("to_jsonl", b"[" * 100_000, "line 1, the (row is not one flat object|text is not JSON)"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_doubtful_file_is_refused_and_left_alone(method, saved, message, tmp_path):
+    (tmp_path / "h").write_bytes(saved)
+    with pytest.raises(ValueError, match=message):
+        continued(tmp_path / "h", method)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"h": saved}
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with (tmp_path / "h").open("wb") as file:
+        file.truncate(2**30 + 1)
+    with pytest.raises(ValueError, match="reads at most 1,073,741,824"):
+        continued(tmp_path / "h")
+
+
+def test_no_neighbour_is_overwritten(tmp_path):
+    (tmp_path / ".h.partial").write_text("mine")
+    continued(tmp_path / "h")
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".h.partial", "h"]
+    assert (tmp_path / ".h.partial").read_text() == "mine"
+
+
+@pytest.mark.parametrize("same_history", [False, True])
+def test_a_preempted_step_that_comes_again_has_one_row(same_history, tmp_path):
+    history, path = History(), tmp_path / "h.csv"
+    history(progress(2))
+    history(checkpoint(2, train={"loss": 0.5}, eval={"a": math.nan}).replace(is_preempted=True))
+    assert history.rows[-1] == {"step": 2, "train/loss": 0.5}
+    history.to_csv(path, keep_earlier=True)
+    history = history if same_history else History()
+    history(checkpoint(2, train={"loss": 0.5}, eval={"a": 1.0}))
+    history.to_csv(path, keep_earlier=True)
+    assert path.read_text().split() == ["epoch,step,train/loss,eval/a", "0,2,0.5,", ",2,0.5,1.0"]

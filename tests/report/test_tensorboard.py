@@ -1,9 +1,13 @@
 """`SummaryWriter`, as TensorBoard's own readers see it."""
 
+import io
 import math
 import time
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
+from PIL import Image
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 from tensorboard.util import tensor_util
 
@@ -84,3 +88,62 @@ def test_a_folder_that_cannot_be_made(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(OSError, match="could not write the events of step 1"):
         write_run(SummaryWriter(tmp_path / "file"), [1], 1.0)
+
+
+def test_text_images_and_histograms(tmp_path):
+    writer, point = SummaryWriter(tmp_path), Checkpoint(3, metrics={"train": {"loss": 1.0}})
+    weights = np.append(np.arange(60.0), np.nan)
+    writer.text("settings", "rate: 0.1 é")
+    writer.image("grey", jnp.array([[0, 0.2, 7, np.nan]]), point)
+    writer(point)
+    batch = np.arange(3 * 2 * 4 * 3).reshape(3, 2, 4, 3)
+    writer.image("batch", batch, point)
+    writer.histogram("w", {"a": {"kernel": weights, "bias": jnp.ones(2, "bfloat16")}}, point)
+    writer.histogram("list", [1, 2.0], point)
+
+    events = event_accumulator.EventAccumulator(str(tmp_path), {"histograms": 0}).Reload()
+    (text,) = events.Tensors("settings")
+    assert (text.step, text.tensor_proto.string_val) == (0, ["rate: 0.1 é".encode()])
+    assert events.SummaryMetadata("settings").plugin_data.plugin_name == "text"
+    grey, grid = (
+        np.asarray(Image.open(io.BytesIO(image.encoded_image_string)))
+        for tag in ("grey", "batch")
+        for image in events.Images(tag)
+    )
+    assert grey.tolist() == [[0, 51, 255, 0]]
+    expected = np.vstack([np.hstack(batch[:2]), np.hstack([batch[2], 0 * batch[2]])])
+    np.testing.assert_array_equal(grid, expected)
+    ((_, step, kernel),) = (vars(e).values() for e in events.Histograms("w/a/kernel"))
+    assert (step, kernel.num, kernel.max, kernel.sum, kernel.bucket) == (3, 60, 59, 1770, [2] * 30)
+    assert events.Histograms("w/a/bias")[0].histogram_value.bucket == [2]
+    assert events.Histograms("list")[0].histogram_value.sum == 3
+    assert losses(tmp_path) == [(3, 1)]
+
+
+@pytest.mark.parametrize("same_writer", [False, True])
+def test_a_preempted_step_that_comes_again_is_shown_once(tmp_path, same_writer):
+    writer = SummaryWriter(tmp_path)
+    write_run(writer, [1], 1.0)
+    point = Checkpoint(6, n_completed_steps=5, metrics={"train": {"loss": 2.0}}, run_id="a")
+    writer(point.with_metrics("eval", {"a": math.nan}).replace(is_preempted=True))
+    assert "eval/a" not in scalars(tmp_path)
+    writer = writer if same_writer else SummaryWriter(tmp_path)
+    writer.text("sample", "words", point)
+    writer(point.with_metrics("eval", {"a": 3.0}))
+    assert (losses(tmp_path), scalars(tmp_path)["eval/a"]) == ([(1, 1), (6, 2)], [(6, 3)])
+    events = plugin_event_accumulator.EventAccumulator(str(tmp_path)).Reload()
+    assert [event.step for event in events.Tensors("sample")] == [6]
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments", "message"),
+    [
+        ("text", ("a", {"rate": 1}), "text must be a string"),
+        ("text", ("a", "b", 5), "pass the checkpoint itself"),
+        ("image", ("a", np.ones((5, 8, 8))), r"\(5, 8, 8\): for a batch of grey"),
+        ("histogram", (Checkpoint(1), [1]), "tag must be a name"),
+    ],
+)
+def test_bad_summaries(tmp_path, method, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(SummaryWriter(tmp_path), method)(*arguments)

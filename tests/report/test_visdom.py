@@ -1,9 +1,11 @@
+import http.server
 import importlib.util
 import math
 import socket
 import subprocess
 import sys
 import threading
+import urllib.request
 import warnings
 
 import pytest
@@ -96,6 +98,38 @@ def test_a_resumed_run_continues_the_curves_and_a_new_run_replaces_them(server, 
     assert run([1, 2, 3], 1.0) == {"a&amp;b": {1: 1, 2: 1, 3: 1}}
     assert run([3, 4], 2.0) == {"a&amp;b": {1: 1, 2: 1, 3: 2, 4: 2}}
     assert run([1], 3.0) == {"a&amp;b": {1: 3}}
+
+
+@pytest.mark.parametrize(
+    ("route", "status"), [("/win_exists", 502), ("/win_data", 503), ("/win_data", 200)]
+)
+def test_a_failing_proxy_does_not_cost_a_resumed_run_its_curves(server, env, route, status):
+    failures = [status]
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    class Proxy(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            if self.path == route and failures:
+                code, reply = failures.pop(), b"<html>Try again later</html>"
+            else:
+                with direct.open(server.url + self.path, body) as answer:
+                    code, reply = answer.status, answer.read()
+            self.send_response_only(code)
+            self.end_headers()
+            self.wfile.write(reply)
+
+    with VisdomPlotter(server.url, env) as plotter:
+        plotter(progress(1))
+    with http.server.HTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=[0.01], daemon=True).start()
+        plotter = VisdomPlotter(f"127.0.0.1:{proxy.server_port}", env, timeout=30)
+        with warnings.catch_warnings(record=True, action="always") as caught, plotter:
+            plotter(progress(2))
+            eventually(lambda: 2 in server.lines(env, "loss")["train"])
+        proxy.shutdown()
+    assert ["cannot reach Visdom" in str(warning.message) for warning in caught] == [True]
+    assert server.lines(env, "loss") == {"train": {1: 1.0, 2: 0.5}}
 
 
 def test_a_script_that_closes_nothing_loses_nothing(server, env):
