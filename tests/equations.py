@@ -11,8 +11,13 @@ def equations(jaxpr):
             yield from equations(inner)
 
 
+def products_in(jaxpr):
+    """The matrix products and convolutions, at any depth."""
+    names = ("dot_general", "conv_general_dilated")
+    return [eqn for eqn in equations(jaxpr) if eqn.primitive.name in names]
+
+
 def product_types(jaxpr):
     """The names of the types that matrix products and convolutions take and give."""
-    names = ("dot_general", "conv_general_dilated")
-    products = [eqn for eqn in equations(jaxpr) if eqn.primitive.name in names]
+    products = products_in(jaxpr)
     return {var.aval.dtype.name for eqn in products for var in (*eqn.invars, *eqn.outvars)}

@@ -1,14 +1,23 @@
+import math
+import re
+from functools import partial
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import P, lax
+from jax.experimental import pallas
+from jax.sharding import AxisType
 
 from flax_extra.model import RNNLM, SmallCNN
+from flax_extra.optimizer import singd, value_and_grad
 from flax_extra.precision import Policy, as_policy, cast
-from tests.equations import product_types
+from tests.equations import equations, product_types, products_in
 
 X = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
+FLOAT32 = {"float32"}
 
 
 def test_cast_touches_only_floats():
@@ -83,3 +92,246 @@ def test_a_custom_derivative_keeps_its_rule_and_is_narrowed(kind):
     gradient = jax.grad(Policy("bfloat16").autocast(lambda w: product(x, w, jnp.int32(1)).sum()))
     assert product_types(jax.make_jaxpr(gradient)(X)) == {"bfloat16"}
     np.testing.assert_array_equal(jax.jit(gradient)(X), 3 * x.T @ np.ones((4, 4)))
+
+
+def types_under(dtype, fn, *args):
+    return product_types(jax.make_jaxpr(Policy(dtype).autocast(fn))(*args))
+
+
+POSITIONS, RATES = jnp.arange(2048.0), 1e4 ** -jnp.linspace(0, 1, 8)
+OUTER_PRODUCTS = {
+    "einsum": lambda p, r: jnp.einsum("i,j->ij", p, r),
+    "integer positions": lambda p, r: jnp.einsum("...,j->...j", p.astype(int), r),
+    "matmul": lambda p, r: p[:, None] @ r[None, :],
+    "batched": lambda p, r: (r[None, :, None] @ p[None, None, :])[0].T,
+    "tensordot": lambda p, r: jnp.tensordot(p, r, 0),
+    "vmap": lambda p, r: jax.vmap(jnp.dot, (0, None))(p, r),
+    "dense": lambda p, r: nn.Dense(8, False).apply({"params": {"kernel": r[None]}}, p[:, None]),
+    "conv": lambda p, r: lax.conv(p[None, None], r[:, None, None], (1,), "VALID")[0].T,
+}
+
+
+@pytest.mark.parametrize("name", OUTER_PRODUCTS)
+def test_a_product_that_sums_nothing_is_exact(name):
+    found = jax.jit(Policy("bfloat16").autocast(OUTER_PRODUCTS[name]))(POSITIONS, RATES)
+    np.testing.assert_allclose(found, np.outer(POSITIONS, RATES), rtol=1e-6)
+
+
+@pytest.mark.parametrize("ambient", [None, "highest"])
+def test_an_explicit_precision_is_told_from_the_global_default(ambient):
+    def in_context(a):
+        with jax.default_matmul_precision("highest"):
+            return a @ a
+
+    def precision_of(fn):
+        jaxpr = jax.make_jaxpr(fn)(X)
+        return [e.params["precision"] for e in equations(jaxpr) if "precision" in e.params]
+
+    with jax.default_matmul_precision(ambient):
+        for precision in ("highest", "high", lax.DotAlgorithmPreset.F32_F32_F32):
+            assert types_under("float16", partial(jnp.dot, precision=precision), X, X) == FLOAT32
+        assert types_under("float16", in_context, X) == FLOAT32
+        assert types_under("float16", lambda a: jnp.dot(a, a, precision="default"), X) == {
+            "float16"
+        }
+        assert types_under("float16", lambda a: a @ a, X) == {"float16"}
+        opted_out = Policy("float16").autocast(Policy("float32").autocast(lambda a: a @ a))
+        assert precision_of(opted_out) == precision_of(lambda a: a @ a)
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda a, b: jnp.matmul(a, b, preferred_element_type=jnp.float32),
+        lambda a, b: a.dot(b, preferred_element_type="float32"),
+        partial(jnp.einsum, "ij,jk", preferred_element_type=jnp.float32),
+        jax.jit(partial(lax.dot, preferred_element_type=jnp.float32)),
+    ],
+)
+def test_a_preferred_element_type_is_the_type_of_the_result(product):
+    a = jnp.array([[300.0, 4097.0], [1, 2]])
+    rounded = np.asarray(a).astype(np.float16).astype(np.float32)
+    mixed = Policy("float16").autocast(product)
+    np.testing.assert_array_equal(mixed(a, a), rounded @ rounded)  # Beyond float16's range.
+    for argnums in ((0,), (1,), (0, 1)):
+        gradient = jax.grad(lambda a, b: mixed(a, b).sum(), argnums)
+        products = products_in(jax.make_jaxpr(gradient)(X, X))
+        assert len(products) == 1 + len(argnums)
+        assert {var.aval.dtype.name for eqn in products for var in eqn.invars} == {"float16"}
+    expected = jax.grad(lambda a, b: (a @ b).sum(), (0, 1))(X, X)
+    np.testing.assert_allclose(gradient(X, X), expected, atol=4e-3)
+
+
+def test_attention_keeps_its_logits_in_float32():
+    q = jnp.full((1, 2, 1, 8), 100.0)
+    mixed = Policy("float16").autocast(jax.nn.dot_product_attention)
+    np.testing.assert_allclose(jax.jit(mixed)(q, q, q), q)
+
+
+def test_a_result_does_not_depend_on_what_was_traced_before():
+    product, dot = jax.jit(lambda a: jnp.dot(a, a)), jnp.dot
+    product(X)
+    assert types_under("bfloat16", product, X) == {"bfloat16"}
+    with pytest.raises(ZeroDivisionError):
+        Policy("bfloat16").autocast(lambda: 1 / 0)()
+    assert jnp.dot is dot
+
+
+def _with_custom_vjp(fn):
+    custom = jax.custom_vjp(fn)
+    custom.defvjp(partial(jax.vjp, fn), lambda pull_back, g: pull_back(g))
+    return custom
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner"), [("bfloat16", "float32"), ("bfloat16", "float16"), ("float32", "float16")]
+)
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda fn: fn,
+        jax.jit,
+        jax.checkpoint,
+        _with_custom_vjp,
+        lambda fn: lambda a: jax.vmap(fn)(a[None])[0],
+        lambda fn: lambda a: lax.scan(lambda c, _: (fn(c), None), a, length=2)[0],
+    ],
+)
+def test_the_innermost_policy_decides(around, outer, inner):
+    block = around(Policy(inner).autocast(around(lambda a: a @ a)))
+    assert types_under(outer, block, X) == {inner}
+    gradient = jax.grad(Policy(outer).autocast(lambda a: block(a).sum()))
+    assert product_types(jax.make_jaxpr(gradient)(X)) == {inner}
+
+    def beside(a):
+        with jax.named_scope("autocast"):
+            return block(a) @ a
+
+    assert types_under(outer, beside, X) == {inner, outer}
+
+
+def test_a_block_that_opts_out_may_create_and_update_variables():
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            self.sow("losses", "balance", x.mean())
+            return nn.BatchNorm(use_running_average=False)(nn.Dense(3)(x))
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return Policy("float32").autocast(Block())(x)
+
+    variables = jax.jit(Model().init)(jax.random.key(0), X)
+    apply = partial(Model().apply, mutable=True)
+    found, expected = (jax.jit(f)(variables, X) for f in (Policy("float16").autocast(apply), apply))
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+def test_a_quantised_product_is_left_alone():
+    a = jnp.full((2, 2), 448, jnp.float8_e4m3fn)
+    mixed = Policy("float16").autocast(partial(lax.dot, preferred_element_type=jnp.float32))
+    assert mixed(a, a)[0, 0] == 2 * 448**2
+
+
+@pytest.mark.parametrize(("dtype", "name"), [("bfloat16", "bf16"), ("float16", "f16")])
+def test_fused_attention_gets_half_precision_operands(dtype, name, monkeypatch):
+    from jax._src.cudnn import fused_attention_stablehlo
+
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+
+    @jax.jit
+    def attend(q, bias):
+        return jax.nn.dot_product_attention(q, q, q, bias, bias > 0, implementation="cudnn")
+
+    shapes = jnp.ones((2, 16, 2, 8)), jnp.ones((2, 2, 16, 16))
+    mixed = Policy(dtype).autocast(lambda *args: attend(*args).sum())
+    step = jax.jit(jax.value_and_grad(mixed, (0, 1))).trace(*shapes)
+    fused = [e for e in equations(step.jaxpr) if e.primitive.name.startswith("dot_product_att")]
+    assert [[var.aval.dtype for var in eqn.invars[:4]] for eqn in fused] == [[dtype] * 4] * 2
+    assert {aval.dtype.name for aval in step.jaxpr.out_avals} == FLOAT32
+    text = step.lower(lowering_platforms=("cuda",)).as_text()
+    calls = [line for line in text.splitlines() if re.search("fmha|CustomSPMDPartitioning", line)]
+    assert len(calls) == 2
+    assert all(f"tensor<2x16x2x8x{name}>" in call and "2x16x2x8xf32" not in call for call in calls)
+
+
+@pytest.mark.parametrize("stored", ["bfloat16", "int8"])
+def test_a_frozen_weight_gets_no_float32_copy(stored):
+    def apply(x, kernel, table):
+        x = nn.Dense(5, use_bias=False).apply({"params": {"kernel": kernel}}, x)
+        return nn.Embed(7, 5).apply({"params": {"embedding": table}}, x, method="attend").sum()
+
+    weights = [jnp.arange(math.prod(s)).reshape(s).astype(stored) for s in ((4, 5), (7, 5))]
+    gradient = jax.grad(Policy("bfloat16").autocast(jax.checkpoint(apply)))
+    avals = [v.aval for e in equations(jax.make_jaxpr(gradient)(X, *weights)) for v in e.outvars]
+    assert {aval.dtype.name for aval in avals if aval.size == 35} == {"bfloat16"}
+    # The activations have the kernel's shape, so one row of them is traced.
+    avals = [v.aval for e in equations(jax.make_jaxpr(gradient)(X[0], *weights)) for v in e.outvars]
+    assert not [aval for aval in avals if aval.size == 20 and aval.dtype == jnp.float32]
+    np.testing.assert_array_equal(gradient(X, *weights), gradient(X, *map(jnp.float32, weights)))
+
+
+def test_a_float32_copy_that_something_else_reads_is_kept():
+    def apply(x, counts):
+        wide = counts.astype(jnp.float32)
+        return x @ wide, wide + 1
+
+    assert Policy("bfloat16").autocast(apply)(X, jnp.full(4, 257, jnp.int16))[1][0] == 258
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+@pytest.mark.parametrize("kind", ["whole", "unchecked", "nested", "constraint", "explicit"])
+def test_products_on_a_mesh(kind):
+    def local(a, b):
+        return lax.psum(a @ b, "model")
+
+    specs = {"in_specs": (P("data", "model"), P("model")), "out_specs": P("data")}
+    inner = jax.shard_map(
+        local, in_specs=(P(None, "model"), P("model")), out_specs=P(), axis_names={"model"}
+    )
+    product = {
+        "whole": jax.shard_map(local, **specs),
+        "unchecked": jax.shard_map(local, **specs, check_vma=False),
+        "nested": jax.shard_map(
+            inner, in_specs=(P("data"), P()), out_specs=P("data"), axis_names={"data"}
+        ),
+        "constraint": lambda a, b: a @ lax.with_sharding_constraint(b, P(None, "model")),
+        "explicit": lambda a, b: jnp.dot(a, jax.reshard(b, P("model")), out_sharding=P("data")),
+    }[kind]
+    axis_type = AxisType.Explicit if kind == "explicit" else AxisType.Auto
+    a = np.arange(16.0, dtype=np.float32).reshape(4, 4) % 5
+    expected = jax.value_and_grad(lambda a, b: (a @ b).sum(), (0, 1))(a, a.T)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2)):
+        mixed = Policy("bfloat16").autocast(product)
+        step = jax.jit(jax.value_and_grad(lambda a, b: mixed(a, b).sum(), (0, 1)))
+        if kind == "nested":  # JAX 0.10 cannot lower its gradient, even without autocast.
+            step, expected = jax.jit(mixed), a @ a.T
+        assert product_types(step.trace(a, a.T).jaxpr) == {"bfloat16"}
+        jax.tree.map(np.testing.assert_array_equal, step(a, a.T), expected)
+
+
+def test_a_pallas_kernel_keeps_its_types_and_its_derivative():
+    def kernel(a, b, result):
+        result[...] = jnp.dot(a[...], b[...])
+
+    multiply = pallas.pallas_call(kernel, jax.ShapeDtypeStruct(X.shape, X.dtype), interpret=True)
+    square = jax.custom_vjp(lambda a: multiply(a, a))
+    square.defvjp(lambda a: (square(a), a), lambda a, g: (multiply(g, a.T) + multiply(a.T, g),))
+    found = jax.jit(jax.value_and_grad(Policy("bfloat16").autocast(lambda a: square(a).sum())))(X)
+    expected = jax.value_and_grad(lambda a: (a @ a).sum())(X)
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-5), found, expected)
+
+
+def test_singd_finds_a_kernel_whose_product_names_its_result_type():
+    def updates(**options):
+        def loss(params):
+            return (jnp.dot(X, params["kernel"], **options) ** 2).mean()
+
+        params, optimizer = {"kernel": jnp.asarray(X)}, singd(0.1, update_every=1, lr_cov=0.1)
+        state = optimizer.init(params)
+        _, grads, curvature = value_and_grad(Policy("bfloat16").autocast(loss), state)(params)
+        return optimizer.update(grads, state, params, curvature=curvature)[0]["kernel"]
+
+    found = jax.jit(partial(updates, preferred_element_type=jnp.float32))()
+    np.testing.assert_allclose(found, jax.jit(updates)(), atol=2**-7 * abs(found).max())

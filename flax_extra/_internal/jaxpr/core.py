@@ -6,19 +6,24 @@ its site: its index, after the indices of the equations and bodies that enclose 
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.typing import ArrayLike
+
+from flax_extra.typing import PyTree
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Site = tuple[int, ...]
-Rule = Callable[..., Sequence[Any]]
+Jaxpr: TypeAlias = Any
+"""An open or a closed jaxpr. JAX's releases differ on whether those are one class or two."""
+Rule = Callable[..., Sequence[jax.Array]]
 """Stands in for an equation: takes the equation and its operands, and returns its results."""
 
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
@@ -30,22 +35,22 @@ _HOLE = object()
 class Traced(NamedTuple):
     """A jaxpr, and the function that turns its flat results back into what was returned."""
 
-    jaxpr: Any
-    rebuild: Callable[[Sequence[Any]], Any]
+    jaxpr: Jaxpr
+    rebuild: Callable[[Sequence[jax.Array]], PyTree]
 
 
-def trace(fn: Callable[..., Any], *arrays: Any) -> Traced:
+def trace(fn: Callable[..., PyTree], *arrays: PyTree) -> Traced:
     """Traces `fn` once. It may close over tracers, and return leaves that are not arrays."""
-    kept: list[Any] = []
+    kept: list[object] = []
     structure: Any = None
 
-    def flat(*arrays: Any) -> list[Any]:
+    def flat(*arrays: PyTree) -> list[jax.Array]:
         nonlocal structure
         leaves, structure = jax.tree.flatten(fn(*arrays))
         kept.extend(_HOLE if isinstance(leaf, jax.Array) else leaf for leaf in leaves)
         return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
 
-    def rebuild(results: Sequence[Any]) -> Any:
+    def rebuild(results: Sequence[jax.Array]) -> PyTree:
         # A constant result comes back as a literal, which is not yet a JAX array.
         rest = map(jnp.asarray, results)
         return structure.unflatten([next(rest) if leaf is _HOLE else leaf for leaf in kept])
@@ -75,7 +80,7 @@ def is_opaque(eqn: JaxprEqn) -> bool:
     return not any(e.primitive.name == "name" and e.params["name"] == _TRANSPARENT for e in inner)
 
 
-def bodies(eqn: JaxprEqn) -> list[Any]:
+def bodies(eqn: JaxprEqn) -> list[Jaxpr]:
     """The jaxprs inside an equation, if `evaluate` knows how to enter it."""
     name = eqn.primitive.name
     if name == "cond":
@@ -87,12 +92,12 @@ def bodies(eqn: JaxprEqn) -> list[Any]:
     return []
 
 
-def opened(jaxpr: Any) -> Any:
+def opened(jaxpr: Jaxpr) -> Jaxpr:
     """The part of a jaxpr that has `invars` and `outvars`, whether or not it is closed."""
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
-def type_of(atom: Any) -> Any:
+def type_of(atom: Var | Literal) -> Any:
     """The shape and dtype of an equation's operand or result."""
     return atom.aval
 
@@ -111,7 +116,7 @@ def holds_product(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in PRODUCTS or any(map(holds_product, inner))
 
 
-def bind(eqn: JaxprEqn, *operands: Any, **changes: Any) -> list[Any]:
+def bind(eqn: JaxprEqn, *operands: ArrayLike, **changes: object) -> list[jax.Array]:
     """Applies the equation's primitive to new operands, with some of its parameters changed."""
     params = eqn.primitive.get_bind_params({**eqn.params, **changes})
     result = eqn.primitive.bind(*operands, **params)
@@ -121,12 +126,17 @@ def bind(eqn: JaxprEqn, *operands: Any, **changes: Any) -> list[Any]:
 def rewrite(fn: Callable[[], T], choose: Callable[[JaxprEqn], Rule | None]) -> T:
     """Calls `fn`, with every equation for which `choose` gives a rule replaced by that rule."""
     jaxpr, rebuild = trace(fn)
-    result: T = rebuild(evaluate(jaxpr, [], dict(_choices(jaxpr, choose, ()))))
+    result: T = rebuild(evaluate(jaxpr, [], rules_for(jaxpr, choose)))
     return result
 
 
+def rules_for(jaxpr: Jaxpr, choose: Callable[[JaxprEqn], Rule | None]) -> dict[Site, Rule]:
+    """The rule that `choose` gives for each equation, at any depth that `evaluate` can enter."""
+    return dict(_choices(jaxpr, choose, ()))
+
+
 def _choices(
-    jaxpr: Any, choose: Callable[[JaxprEqn], Rule | None], site: Site
+    jaxpr: Jaxpr, choose: Callable[[JaxprEqn], Rule | None], site: Site
 ) -> Iterator[tuple[Site, Rule]]:
     for index, eqn in enumerate(jaxpr.eqns):
         if rule := choose(eqn):
@@ -137,11 +147,11 @@ def _choices(
 
 
 def evaluate(
-    jaxpr: Any,
-    args: Sequence[Any],
+    jaxpr: Jaxpr,
+    args: Sequence[jax.Array],
     rules: Mapping[Site, Rule],
-    extras: Mapping[Site, Any] | None = None,
-) -> list[Any]:
+    extras: Mapping[Site, PyTree] | None = None,
+) -> list[jax.Array]:
     """Evaluates a jaxpr with `rules` in place of the equations at their sites.
 
     A rule's results must have the types of the equation's. Where its site is in `extras`, it
@@ -153,7 +163,7 @@ def evaluate(
     values.update(zip(inner.invars, args, strict=True))
     entered = {site[0] for site in rules}
 
-    def read(atom: Any) -> Any:
+    def read(atom: Var | Literal) -> jax.Array:
         return atom.val if isinstance(atom, Literal) else values[atom]
 
     for index, eqn in enumerate(inner.eqns):
@@ -178,11 +188,16 @@ def _below(by_site: Mapping[Site, T], index: int) -> dict[Site, T]:
 
 
 def _enter(
-    eqn: JaxprEqn, operands: list[Any], rules: Mapping[Site, Rule], extras: Mapping[Site, Any]
-) -> Any:
+    eqn: JaxprEqn,
+    operands: list[jax.Array],
+    rules: Mapping[Site, Rule],
+    extras: Mapping[Site, PyTree],
+) -> Sequence[jax.Array]:
     """Builds the equation again through JAX's public API, around its rewritten bodies."""
 
-    def run(which: int, *args: Any, extras: Mapping[Site, Any] = extras) -> list[Any]:
+    def run(
+        which: int, *args: jax.Array, extras: Mapping[Site, PyTree] = extras
+    ) -> list[jax.Array]:
         return evaluate(bodies(eqn)[which], args, _below(rules, which), _below(extras, which))
 
     match eqn.primitive.name:
@@ -204,11 +219,13 @@ def _enter(
     return run(0, *operands)
 
 
-def _scan(eqn: JaxprEqn, operands: list[Any], body: Rule, extras: Mapping[Site, Any]) -> list[Any]:
+def _scan(
+    eqn: JaxprEqn, operands: list[jax.Array], body: Rule, extras: Mapping[Site, PyTree]
+) -> list[jax.Array]:
     n_constants, n_carried = scan_counts(eqn)
     constants, rest = operands[:n_constants], operands[n_constants:]
 
-    def step(carry: Any, sliced: Any) -> tuple[Any, Any]:
+    def step(carry: PyTree, sliced: PyTree) -> tuple[PyTree, PyTree]:
         results = body(*constants, *carry, *sliced[0], extras=sliced[1])
         return results[:n_carried], results[n_carried:]
 
@@ -217,14 +234,14 @@ def _scan(eqn: JaxprEqn, operands: list[Any], body: Rule, extras: Mapping[Site, 
     return [*carry, *stacked]
 
 
-def _while(eqn: JaxprEqn, operands: list[Any], run: Rule) -> Sequence[Any]:
+def _while(eqn: JaxprEqn, operands: list[jax.Array], run: Rule) -> Sequence[jax.Array]:
     first = eqn.params["cond_nconsts"]
     second = first + eqn.params["body_nconsts"]
 
-    def go_on(carry: Sequence[Any]) -> Any:
+    def go_on(carry: Sequence[jax.Array]) -> jax.Array:
         return run(0, *operands[:first], *carry)[0].any()
 
-    def step(carry: Sequence[Any]) -> Sequence[Any]:
+    def step(carry: Sequence[jax.Array]) -> Sequence[jax.Array]:
         stepped = run(1, *operands[first:second], *carry)
         if not bodies(eqn)[0].out_avals[0].shape:
             return stepped
@@ -236,7 +253,9 @@ def _while(eqn: JaxprEqn, operands: list[Any], run: Rule) -> Sequence[Any]:
     return lax.while_loop(go_on, step, operands[second:])
 
 
-def _by_platform(platforms: Sequence[Any], branches: Sequence[Rule], operands: list[Any]) -> Any:
+def _by_platform(
+    platforms: Sequence[Sequence[str] | None], branches: Sequence[Rule], operands: list[jax.Array]
+) -> Sequence[jax.Array]:
     pairs = zip(platforms, branches, strict=True)
     by_name = {name: branch for names, branch in pairs for name in names or ["default"]}
     return lax.platform_dependent(*operands, **by_name)
@@ -259,7 +278,7 @@ def canonical_convolutions(fn: Callable[P, T]) -> Callable[P, T]:
     return canonical
 
 
-def _channels_last(eqn: JaxprEqn, image: Any, kernel: Any) -> list[Any]:
+def _channels_last(eqn: JaxprEqn, image: jax.Array, kernel: jax.Array) -> list[jax.Array]:
     (n, c, *space), (o, i, *window), out_spec = eqn.params["dimension_numbers"]
     last = len(out_spec) - 1
     image_spec = (0, last, *range(1, last))
