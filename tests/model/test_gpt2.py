@@ -158,3 +158,10 @@ def test_mistakes_are_named(variables):
         MODEL.generate(variables, TOKENS, KEY, 1, temperature=-1)
     with pytest.raises(ValueError, match="is int8: dequantize"):
         MODEL.merge_adapters(jax.tree.map(lambda leaf: leaf.astype(np.int8), variables))
+
+
+def test_long_sequences_attend_in_blocks_with_the_same_result():
+    model = MODEL.clone(n_layers=1, max_length=131)
+    tokens = np.random.default_rng(0).integers(11, size=(1, 131))
+    variables = random_variables(model, tokens)
+    assert_close(jax.jit(model.apply)(variables, tokens), numpy_logits(model, variables, tokens))
