@@ -3,11 +3,17 @@
 States are recognised by their class's name, which a stored checkpoint keeps without the class.
 """
 
+import warnings
+
 import jax
+import numpy as np
 import optax
 
 from flax_extra._internal.trees import by_name, with_leaves
 from flax_extra.typing import Params
+
+# For each kind of state, the field that has the structure of the parameters.
+_WEIGHTS_FIELD = {"AverageWeightsState": "average", "ScheduleFreeState": "z"}
 
 
 def evaluation_params(optimizer_state: optax.OptState, params: Params) -> Params:
@@ -18,12 +24,25 @@ def evaluation_params(optimizer_state: optax.OptState, params: Params) -> Params
     trained = by_name(params)
     found: dict[str, jax.Array] = {}
     for state in states:
+        kind = type(state).__name__
         # Under `optax.partition`, or with frozen leaves, a state covers only some parameters.
-        others = by_name(state.z)
-        own = {name: trained[name] for name in others}
-        found |= optax.contrib.schedule_free_eval_params(state._replace(z=others), own)
+        held = by_name(getattr(state, _WEIGHTS_FIELD[kind]))
+        if any(
+            name not in trained or x.shape != np.shape(trained[name]) for name, x in held.items()
+        ):
+            warnings.warn(
+                f"the optimizer's {kind} does not have the paths and shapes of the model's "
+                "parameters, so eval_variables holds the training weights: give that optimizer the "
+                "parameters as they are, or choose among them with optax.partition",
+                stacklevel=3,
+            )
+            return params
+        if kind == "ScheduleFreeState":
+            own = {name: trained[name] for name in held}
+            held = optax.contrib.schedule_free_eval_params(state._replace(z=held), own)
+        found |= held
     return with_leaves(params, {name: x.astype(trained[name].dtype) for name, x in found.items()})
 
 
 def _holds_weights(node: object) -> bool:
-    return type(node).__name__ == "ScheduleFreeState"
+    return type(node).__name__ in _WEIGHTS_FIELD

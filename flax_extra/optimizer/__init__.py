@@ -1,5 +1,7 @@
-"""SINGD and loss scaling, as optax transformations that also work in your own loop."""
+"""SINGD, loss scaling and weight averaging: optax transformations that work in any loop."""
 
+from flax_extra.optimizer._average import average_weights
+from flax_extra.optimizer._average import check_average_is_outermost as check_average_is_outermost
 from flax_extra.optimizer._gradients import value_and_grad
 from flax_extra.optimizer._loss_scale import (
     LossScaleState,
@@ -23,6 +25,7 @@ __all__ = [
     "LossScaleState",
     "SINGDState",
     "Structure",
+    "average_weights",
     "did_update",
     "dynamic_loss_scale",
     "label_by_layer",
