@@ -2,19 +2,24 @@
 
 import functools
 import math
+import os
 from collections.abc import Sequence
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 from numpy.typing import NDArray
 
 from flax_extra._internal.checks import whole_number
+from flax_extra._internal.files import local_folder, write_whole
+from flax_extra._internal.processes import on_first
 from flax_extra._internal.trees import by_name, with_leaves
+from flax_extra.model import _gpt2_format
 from flax_extra.model._transformer import INIT_STDDEV, Block, Cache, layer_norm
 from flax_extra.typing import Variables
+from flax_extra.weights import mismatches, save_weights, to_host
 
 
 class GPT2(nn.Module):
@@ -135,6 +140,36 @@ class GPT2(nn.Module):
             del attention["lora_a"], attention["lora_b"]
             params[name] = {**params[name], "attention": attention}
         return {**variables, "params": params}
+
+    @nn.nowrap
+    def export(
+        self, folder: str | os.PathLike[str], variables: Variables, *, dtype: DTypeLike = "float32"
+    ) -> None:
+        """Merges any adapters, and writes a folder that transformers and `load_gpt2` both load.
+
+        Args:
+            folder: Where to write `config.json` and `model.safetensors`.
+            variables: The whole model's weights, such as a checkpoint's `eval_variables`.
+            dtype: The type to store the weights in.
+        """
+        path = local_folder("folder", folder)
+        shapes = jax.eval_shape(self.init, jax.random.key(0), np.zeros((1, 1), np.int32))
+        arrays = {name: to_host(leaf) for name, leaf in by_name(variables.get("params")).items()}
+        if problems := mismatches(arrays, by_name(shapes["params"])):
+            raise ValueError(
+                f"variables do not fit this GPT2: {problems}. Pass the whole model's variables, "
+                "such as checkpoint.eval_variables"
+            )
+        if integers := [n for n, x in arrays.items() if not jnp.issubdtype(x.dtype, jnp.floating)]:
+            raise ValueError(f"{integers[0]} holds integers: dequantize the base before exporting")
+        merged = self.merge_adapters({"params": with_leaves(shapes["params"], arrays)})
+        tensors = {
+            _gpt2_format.original_name(name): np.asarray(leaf)
+            for name, leaf in by_name(merged["params"]).items()
+        }
+        tensors = _gpt2_format.regroup_qkv(tensors, (self.n_heads, 3))
+        save_weights(path / _gpt2_format.WEIGHTS_FILE, tensors, dtype=dtype)
+        on_first(lambda: write_whole(path / _gpt2_format.CONFIG_FILE, _gpt2_format.config_of(self)))
 
     @nn.compact
     def _forward(

@@ -1,0 +1,295 @@
+"""Weights as safetensors files, which other libraries read and write too."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import unflatten_dict
+from jax.experimental import multihost_utils
+from jax.typing import ArrayLike, DTypeLike
+from numpy.typing import NDArray
+
+from flax_extra._internal.checks import floating_dtype, optional_import
+from flax_extra._internal.files import local_folder
+from flax_extra._internal.processes import on_first
+from flax_extra._internal.trees import by_name, leaves, path_name
+from flax_extra.typing import PyTree
+
+__all__ = ["load_weights", "save_weights"]
+
+_Tensor: TypeAlias = NDArray[Any]
+_Rename: TypeAlias = Callable[[str], str | tuple[str, Callable[[_Tensor], ArrayLike]] | None]
+
+# The types that the safetensors package both writes from NumPy and reads back.
+_DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+def save_weights(
+    path: str | os.PathLike[str], tree: PyTree, *, dtype: DTypeLike | None = None
+) -> None:
+    """Writes the arrays of `tree` to a safetensors file, under their "/"-joined paths.
+
+    The file is replaced in one move, and equal weights give equal bytes. With several processes,
+    all of them call this and the first one writes.
+
+    Args:
+        path: The file to write, such as `"adapter.safetensors"`.
+        tree: Variables, parameters, or any other arrays in nested containers.
+        dtype: The type to store floating-point arrays in. By default each keeps its own.
+    """
+    file = local_folder("path", path)
+    target = None if dtype is None else floating_dtype("dtype", dtype)
+    tensors: dict[str, _Tensor] = {}
+    for keys, leaf in leaves(tree, ()):
+        name = path_name(keys)
+        if name in tensors:
+            raise ValueError(f"tree has two arrays whose path is {name}: rename one of them")
+        tensors[name] = _storable(name, leaf, target)
+    if not tensors or "" in tensors:
+        found = "a bare array" if tensors else repr(tree)
+        raise ValueError(f"tree must hold named arrays, such as {{'w': w}}, but got {found}")
+    on_first(lambda: _write(file, tensors))
+
+
+def load_weights(
+    path: str | os.PathLike[str], like: PyTree = None, *, rename: _Rename | None = None
+) -> PyTree:
+    """Reads safetensors weights into a nested tree.
+
+    Args:
+        path: A file, or a folder that holds one file or shards with their index.
+        like: Variables, or their shapes from `jax.eval_shape`. Every name and shape is checked
+            against it, and the result takes its structure, shardings and floating-point types.
+            Without it, the result is nested dicts of NumPy arrays in the stored types.
+        rename: Takes a tensor's name in the file. It returns a "/"-joined path, `(path, function)`
+            to also transform the array, or `None` to drop the tensor.
+
+    Raises:
+        ValueError: If a file is damaged, or tensors are missing, unexpected or misshapen.
+    """
+    source = local_folder("path", path)
+    tensors = _read(source, rename)
+    if like is None:
+        return _nested(source, tensors)
+    wanted = by_name(like)
+    if problems := mismatches(tensors, wanted):
+        raise ValueError(
+            f"{source} does not fit like: {problems}. Pass the variables of the model that it was "
+            "saved from, or use rename= to move, transform or drop tensors"
+        )
+    fitted = [_fitted(name, tensors.pop(name), leaf) for name, leaf in wanted.items()]
+    return jax.tree.unflatten(jax.tree.structure(like), fitted)
+
+
+def mismatches(found: Mapping[str, _Tensor], wanted: Mapping[str, jax.Array]) -> str:
+    """Lists every missing, unexpected and misshapen tensor. It is empty if there are none."""
+    kinds = {
+        "missing": [name for name in wanted if name not in found],
+        "unexpected": [name for name in found if name not in wanted],
+        "misshapen": [
+            f"{name} is {found[name].shape} and should be {np.shape(leaf)}"
+            for name, leaf in wanted.items()
+            if name in found and found[name].shape != np.shape(leaf)
+        ],
+    }
+    return "; ".join(f"{kind}: {', '.join(names)}" for kind, names in kinds.items() if names)
+
+
+def to_host(leaf: ArrayLike) -> _Tensor:
+    """Returns the whole array. If it is spread over several processes, all must call this."""
+    if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
+        leaf = multihost_utils.process_allgather(leaf, tiled=True)
+    return np.asarray(leaf)
+
+
+def read_index(index: Path) -> dict[Path, list[str]]:
+    """Returns the shards that an index lists, each with the names of its tensors."""
+    shards: dict[Path, list[str]] = {}
+    try:
+        for name, shard in json.loads(index.read_bytes())["weight_map"].items():
+            shards.setdefault(index.with_name(PurePosixPath(shard).name), []).append(name)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"{index} is not JSON with a weight_map ({error!r}): download it again"
+        ) from error
+    return shards
+
+
+def _safetensors(module: str = "safetensors") -> ModuleType:
+    return optional_import(module, needed_for="reading or writing weights")
+
+
+def _storable(name: str, leaf: jax.Array, dtype: DTypeLike | None) -> _Tensor:
+    if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        raise ValueError(f"{name} is a random key: leave it out, or pass its key_data")
+    # The safetensors package writes an array's memory as it lies, whatever its strides.
+    tensor = np.asarray(to_host(leaf), order="C")
+    if dtype is not None and jnp.issubdtype(tensor.dtype, jnp.floating):
+        tensor = _cast(name, tensor, dtype)
+    if tensor.dtype.name not in _DTYPES.values():
+        raise ValueError(
+            f"{name} has the type {tensor.dtype}, which cannot be saved: leave it out, or convert "
+            f"it to one of {', '.join(_DTYPES.values())}"
+        )
+    return tensor
+
+
+def _cast(name: str, tensor: _Tensor, dtype: DTypeLike) -> _Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    with np.errstate(over="ignore"):
+        converted = tensor.astype(dtype)
+    if (too_large := tensor[np.isinf(converted) & np.isfinite(tensor)]).size:
+        raise ValueError(
+            f"{name} holds {float(too_large[0]):g}, which is too large for {converted.dtype}: "
+            f"keep it in {tensor.dtype}"
+        )
+    return converted
+
+
+def _write(file: Path, tensors: Mapping[str, _Tensor]) -> None:
+    if file.is_dir():
+        raise ValueError(f"{file} is a folder: name a file, such as {file / 'model.safetensors'}")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    partial = file.with_name(f".{file.name}.partial")
+    try:
+        partial.touch()
+        # The safetensors package makes a file that only its owner can read.
+        usual_mode = partial.stat().st_mode
+        _safetensors("safetensors.numpy").save_file(tensors, partial)
+        partial.chmod(usual_mode)
+        with partial.open("rb+") as written:
+            os.fsync(written.fileno())
+        partial.replace(file)
+    except _safetensors().SafetensorError as error:
+        raise OSError(f"{file} could not be written: {error}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _read(source: Path, rename: _Rename | None) -> dict[str, _Tensor]:
+    tensors: dict[str, _Tensor] = {}
+    stored_as: dict[str, str] = {}
+    for file, listed in _files(source).items():
+        with _opened(file) as opened:
+            names = opened.keys()
+            if absent := sorted(set(listed) - set(names)):
+                raise ValueError(
+                    f"{file} lacks {', '.join(absent)}, which its index lists: download it again"
+                )
+            for name in names:
+                if (target := _target(name, rename)) is None:
+                    continue
+                path, transform = target
+                if path in tensors:
+                    raise ValueError(
+                        f"{source} gives {path} twice, from {stored_as[path]} and {name}: "
+                        "make rename return another path, or None, for one of them"
+                    )
+                if (kind := opened.get_slice(name).get_dtype()) not in _DTYPES:
+                    raise ValueError(
+                        f"{name} in {file} has the type {kind}, which cannot be read: use a "
+                        "bfloat16 or float32 copy of the weights, or drop it with rename="
+                    )
+                tensors[path] = np.asarray(transform(opened.get_tensor(name)))
+                stored_as[path] = name
+    return tensors
+
+
+def _target(name: str, rename: _Rename | None) -> tuple[str, Callable[[_Tensor], ArrayLike]] | None:
+    match answer := name if rename is None else rename(name):
+        case None:
+            return None
+        case str(path):
+            return path, np.asarray
+        case (str(path), transform) if callable(transform):
+            return path, transform
+    raise ValueError(
+        f"rename must return a path, (path, function) or None, but gave {answer!r} for {name}"
+    )
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Any]:
+    safetensors = _safetensors()
+    try:
+        with safetensors.safe_open(file, framework="np") as opened:
+            yield opened
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"{file} is truncated, damaged or not a safetensors file ({error}): "
+            "download or save it again"
+        ) from error
+
+
+def _files(source: Path) -> Mapping[Path, Sequence[str]]:
+    """The files to read, each with the tensors that an index says it holds."""
+    if not source.exists():
+        raise FileNotFoundError(f"{source} does not exist: give a safetensors file or its folder")
+    if not source.is_dir():
+        return {source: ()}
+    indexes = sorted(source.glob("[!.]*.safetensors.index.json"))
+    files = sorted(source.glob("[!.]*.safetensors"))
+    if len(indexes) == 1:
+        return _shards(indexes[0])
+    if not (indexes or files):
+        raise FileNotFoundError(f"{source} holds no .safetensors file: give the folder that does")
+    if not indexes and any(re.search(r"-\d+-of-0*(?!1\.)[1-9]\d*\.", file.name) for file in files):
+        raise FileNotFoundError(
+            f"{source} holds shards without their .safetensors.index.json: put it beside them"
+        )
+    if indexes or len(files) > 1:
+        names = ", ".join(file.name for file in indexes or files)
+        raise ValueError(f"{source} holds several sets of weights ({names}): keep or name one")
+    return {files[0]: ()}
+
+
+def _shards(index: Path) -> dict[Path, list[str]]:
+    shards = read_index(index)
+    if absent := sorted(shard.name for shard in shards if not shard.is_file()):
+        raise FileNotFoundError(
+            f"{index.parent} lacks {', '.join(absent)}, which its index lists: download all shards"
+        )
+    return shards
+
+
+def _nested(source: Path, tensors: Mapping[str, _Tensor]) -> PyTree:
+    paths = {tuple(name.split("/")): tensor for name, tensor in tensors.items()}
+    if clashes := paths.keys() & {path[:end] for path in paths for end in range(1, len(path))}:
+        raise ValueError(
+            f"{source} has both a tensor {path_name(min(clashes))} and tensors under that path: "
+            "move one with rename="
+        )
+    return unflatten_dict(paths)
+
+
+def _fitted(name: str, tensor: _Tensor, like: jax.Array) -> _Tensor | jax.Array:
+    """Gives a tensor the floating-point type and the placement of `like`."""
+    dtype = like.dtype if hasattr(like, "dtype") else np.result_type(like)
+    if jnp.issubdtype(tensor.dtype, jnp.floating):
+        if not jnp.issubdtype(dtype, jnp.inexact):
+            raise ValueError(
+                f"{name} is stored as {tensor.dtype}, but like has {dtype}: "
+                "convert it with a function from rename="
+            )
+        tensor = _cast(name, tensor, dtype)
+    if isinstance(like, jax.Array) and not (like.committed or len(like.devices()) > 1):
+        return jnp.asarray(tensor)
+    if (sharding := getattr(like, "sharding", None)) is None:
+        return tensor
+    return jax.make_array_from_callback(tensor.shape, sharding, lambda index: tensor[index])
