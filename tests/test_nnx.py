@@ -1,10 +1,15 @@
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import linen as nn
 from flax import nnx
+from jax.sharding import AxisType, PartitionSpec
 
+from flax_extra._internal.trees import by_name
 from flax_extra.benchmark import measure
 from flax_extra.checkpoint import CheckpointFileReader, CheckpointFileWriter
 from flax_extra.cross_validation import Learner, cross_validate
@@ -153,3 +158,140 @@ def test_mistakes():
         next(make_loop(PLAIN, DATA, mutable_collections=False))
     with pytest.raises(ValueError, match="lack params/BatchNorm_0"):
         PLAIN.module({"params": {}})
+
+
+class Positive(nnx.Param):
+    def get_value(self, **options):
+        return jnp.exp(super().get_value(**options))
+
+
+class Scale(nnx.Module):
+    def __init__(self, rngs):
+        self.scale = Positive(jnp.array([0.5, -1.0]))
+
+    def __call__(self, x):
+        return x[:, :2] * self.scale.get_value()
+
+
+def test_a_parameter_is_trained_as_it_is_stored():
+    model, stored = adapt(Scale), jnp.array([0.5, -1.0])
+    expected = stored - 0.1 * jax.grad(lambda s: mse(X[:, :2] * jnp.exp(s), Y))(stored)
+    checkpoint = last(make_loop(model, DATA[:1]))
+    assert_close(checkpoint.model_params["scale"], expected)
+    assert_close(model.module(checkpoint).scale.get_value(), jnp.exp(expected))
+
+
+def _with_fixed_norm(rngs):
+    module = Net(rngs, dropout=0.5)
+    module.BatchNorm_0.eval()
+    return module
+
+
+def _training_call(model):
+    variables = model.init(key := jax.random.key(0))
+    outputs, state = model.apply(variables, X, rngs={"dropout": key}, mutable=True)
+    return outputs, state, variables
+
+
+def test_a_layer_built_in_evaluation_mode_warns_once_or_is_kept():
+    model = adapt(_with_fixed_norm)
+    with pytest.warns(UserWarning, match="BatchNorm at BatchNorm_0 .*keep_modes=True"):
+        _, state, _ = _training_call(model)
+    assert state["batch_stats"]["BatchNorm_0"]["mean"].any()
+    _training_call(model)
+
+    kept = adapt(_with_fixed_norm, keep_modes=True)
+    outputs, state, variables = _training_call(kept)
+    assert_same(state["batch_stats"], variables["batch_stats"])
+    assert not np.allclose(outputs, kept.eval_apply(variables, X))  # Dropout is still on.
+    assert repr(kept) == "Adapter(_with_fixed_norm, keep_modes=True)"
+
+
+def test_modes_that_are_arguments_unset_or_of_no_effect():
+    def dropout(rate, deterministic, **options):
+        model = adapt(lambda r: nnx.Dropout(rate, deterministic=deterministic, rngs=r), **options)
+        return _training_call(model)[0]
+
+    assert_same(dropout(0.5, True, keep_modes=True), X)
+    assert (dropout(0.5, None, keep_modes=True) == 0).any()
+    assert_same(dropout(0.0, True), X)
+
+
+class Adapted(nnx.Module):
+    def __init__(self, rngs):
+        self.layers = nnx.List([nnx.LoRALinear(3, 3, lora_rank=1, rngs=rngs) for _ in range(11)])
+        self.pair = nnx.LoRAParam({"a": jnp.ones(1), "b": jnp.ones(1)})
+
+
+def test_select_takes_any_filter():
+    model = adapt(Adapted)
+    leaves = by_name(jax.eval_shape(model.init, KEY)["params"])
+
+    def chosen(filter):
+        trainable = model.select(filter)
+        return {path for path, leaf in leaves.items() if trainable(path, leaf)}
+
+    adapters = {f"layers/{i}/lora/lora_{side}" for i in range(11) for side in "ab"}
+    assert chosen(nnx.LoRAParam) == adapters | {"pair/a", "pair/b"}
+    assert chosen(nnx.All(nnx.PathContains(1), nnx.Not(nnx.LoRAParam))) == {
+        "layers/1/kernel",
+        "layers/1/bias",
+    }
+    with pytest.raises(ValueError, match=r"matches no parameter.*LoRAParam, Param"):
+        model.select(nnx.BatchStat)
+
+
+class Annotated(nnx.Module):
+    def __init__(self, rngs):
+        split = nnx.with_partitioning(nnx.initializers.lecun_normal(), (None, "model"))
+        self.hidden = nnx.Linear(3, 4, kernel_init=split, rngs=rngs)
+        self.gain = nnx.Param(
+            jnp.ones(4), out_sharding=("wide",), sharding_rules=(("wide", "model"),)
+        )
+        self.odd = nnx.Param(jnp.ones(3), out_sharding=PartitionSpec("model"))
+        self.mean = nnx.BatchStat(jnp.zeros(4), out_sharding=("features",))
+
+    def __call__(self, x):
+        x = self.hidden(x * self.odd[...]) * self.gain[...]
+        self.mean[...] = x.mean(0)
+        return x
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+@pytest.mark.parametrize(
+    ("axes", "axis_type"),
+    [
+        (None, None),
+        (("batch", "other"), AxisType.Auto),
+        (("batch", "model"), AxisType.Auto),
+        (("batch", "model"), AxisType.Explicit),
+    ],
+)
+def test_annotations_become_boxes_on_any_mesh(axes, axis_type):
+    model = adapt(Annotated)
+    scope = axes and jax.set_mesh(jax.make_mesh((2, 2), axes, (axis_type,) * 2))
+    with scope or contextlib.nullcontext(), nnx.logical_axis_rules([("features", "model")]):
+        variables = jax.jit(model.init)(KEY)
+        apply = jax.jit(lambda variables: model.apply(variables, X, mutable="batch_stats"))
+        bare = jax.tree.map(lambda x: getattr(x, "value", x), variables, is_leaf=_is_box)
+        (outputs, state), (bare_outputs, bare_state) = apply(variables), apply(bare)
+        again = model.variables(model.module(variables))
+    assert nn.get_partition_spec(variables) == {
+        "params": {
+            "hidden": {"kernel": PartitionSpec(None, "model"), "bias": PartitionSpec()},
+            "gain": PartitionSpec("model"),
+            "odd": PartitionSpec("model"),
+        },
+        "batch_stats": {"mean": PartitionSpec("model")},
+    }
+    assert_same(again, variables)
+    kernel = bare["params"]["hidden"]["kernel"]
+    assert kernel.sharding.shard_shape((3, 4)) == (3, 2 if axes and "model" in axes else 4)
+    assert_close(outputs, X @ np.asarray(kernel))
+    assert_same(bare_outputs, outputs)
+    assert state["batch_stats"]["mean"].names == ("model",)
+    assert_same(state["batch_stats"]["mean"].value, bare_state["batch_stats"]["mean"])
+
+
+def _is_box(node):
+    return isinstance(node, nn.Partitioned)
