@@ -50,5 +50,5 @@ def theirs(conv, dense, n_steps=50):
     return loops.torch_loop(model, optimizers, loops.channels_first(BATCHES[:n_steps]))
 
 
-PEER = Peer("singd", lambda: theirs("dense", "diagonal"), reach="0.33", aim="0.2")
+PEER = Peer("singd", lambda: theirs("dense", "diagonal"))
 RACES = [Race("SINGD, the notebook's groups", lambda: ours("dense", "diagonal"), [PEER])]

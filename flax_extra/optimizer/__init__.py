@@ -2,6 +2,8 @@
 
 from flax_extra.optimizer._average import average_weights
 from flax_extra.optimizer._average import check_average_is_outermost as check_average_is_outermost
+from flax_extra.optimizer._gradients import fingerprint_value_and_grad as fingerprint_value_and_grad
+from flax_extra.optimizer._gradients import pooled_value_and_grad as pooled_value_and_grad
 from flax_extra.optimizer._gradients import value_and_grad
 from flax_extra.optimizer._loss_scale import (
     LossScaleState,
@@ -14,6 +16,7 @@ from flax_extra.optimizer._loss_scale import (
 from flax_extra.optimizer._loss_scale import find_loss_scale as find_loss_scale
 from flax_extra.optimizer._loss_scale import is_loss_scaled as is_loss_scaled
 from flax_extra.optimizer._loss_scale import is_static_loss_scale as is_static_loss_scale
+from flax_extra.optimizer._singd._auto import auto_singd
 from flax_extra.optimizer._singd._curvature import Curvature as Curvature
 from flax_extra.optimizer._singd._curvature import weigh as weigh
 from flax_extra.optimizer._singd._layers import label_by_layer
@@ -25,6 +28,7 @@ __all__ = [
     "LossScaleState",
     "SINGDState",
     "Structure",
+    "auto_singd",
     "average_weights",
     "did_update",
     "dynamic_loss_scale",

@@ -1,42 +1,34 @@
 """One backward pass that gives an optimizer all that it needs."""
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Hashable
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jax.typing import ArrayLike
 
 from flax_extra._internal import checks
-from flax_extra._internal.jaxpr import core as _jaxpr
-from flax_extra._internal.jaxpr import taps
-from flax_extra._internal.jaxpr.uses import Use, survey
-from flax_extra._internal.layers import Layer
-from flax_extra.optimizer._loss_scale import find_loss_scale, scale_loss
-from flax_extra.optimizer._singd import _statistics
+from flax_extra.optimizer._loss_scale import current_scale, find_loss_scale
+from flax_extra.optimizer._singd._backward import Backward, Result
 from flax_extra.optimizer._singd._curvature import Curvature, weigh
-from flax_extra.optimizer._singd._diagnosis import check_uses
-from flax_extra.optimizer._singd._layers import leaves_by_name
 from flax_extra.optimizer._singd._transform import SINGDState
 from flax_extra.optimizer._states import find_states
+from flax_extra.typing import Params, PyTree, Reduction
 
-
-class _Result(NamedTuple):
-    loss: Any
-    weight: Any
-    aux: Any
+_Differentiated = Callable[..., tuple[PyTree, optax.Updates, Curvature | None]]
+_Pass = Callable[[Backward], tuple[Result, Params, Curvature]]
 
 
 def value_and_grad(
-    fn: Callable[..., Any],
+    fn: Callable[..., PyTree],
     opt_state: optax.OptState,
     *,
     has_aux: bool = False,
     axis_name: Hashable | None = None,
-    reduction: str | None = None,
-) -> Callable[..., tuple[Any, optax.Updates, Curvature | None]]:
+    reduction: Reduction | None = None,
+) -> _Differentiated:
     """As `jax.value_and_grad`, but it also scales the loss and measures curvature for SINGD.
 
     Args:
@@ -53,6 +45,7 @@ def value_and_grad(
         A function with the arguments of `fn` that returns `(loss, grads, curvature)`, or
         `((loss, aux), grads, curvature)`. Only the gradients are scaled: give them to the
         optimizer's `update`, with `curvature=curvature`. Without SINGD the curvature is `None`.
+        Between SINGD's refreshes it is zero, and is neither computed nor exchanged.
 
     >>> from flax_extra.optimizer import static_loss_scale
     >>> state = static_loss_scale(optax.sgd(0.1), 8.0).init(3.0)
@@ -67,21 +60,75 @@ def value_and_grad(
         summed = groups and all(group.plan.loss_average is None for group in groups)
         reduction = "sum" if summed else "mean"
 
-    def evaluate(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Curvature | None]:
-        def run(params: Any) -> _Result:
-            return _read(fn(params, *args, **kwargs), has_aux)
+    def share(result: Result) -> ArrayLike:
+        return 1.0 if reduction == "sum" else _share(result.weight, axis_name)
 
-        curvature: Curvature | None = None
-        params = _varying(params, axis_name)
-        if groups:
-            result, grads, curvature = _with_curvature(run, params, opt_state, groups, axis_name)
-        else:
-            result, grads = _differentiate(run, params, opt_state)
+    def pool(curvature: Curvature, result: Result) -> Curvature | None:
+        if axis_name is None:
+            return curvature
+        part = share(result)
+        pooled: Curvature | None = _summed(weigh(curvature, part), part, axis_name)
+        return pooled
+
+    def evaluate(params: Params, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        result, grads, curvature = _differentiate(
+            lambda params: _read(fn(params, *args, **kwargs), has_aux),
+            params,
+            opt_state,
+            lambda backward: backward.run(pool),
+            axis_name,
+        )
         loss = result.loss
         if axis_name is not None:
-            share = 1.0 if reduction == "sum" else _share(result.weight, axis_name)
-            loss, grads, curvature = _over_devices(loss, grads, curvature, share, axis_name)
+            part = share(result)
+            parts = jax.tree.map(lambda x: (x * part).astype(x.dtype), (loss, grads))
+            loss, grads = _summed(parts, part, axis_name)
         return (loss, result.aux) if has_aux else loss, grads, curvature
+
+    return evaluate
+
+
+def pooled_value_and_grad(
+    fn: Callable[[Params], PyTree],
+    opt_state: optax.OptState,
+    pool: Callable[[Curvature, PyTree], Curvature | None],
+) -> _Differentiated:
+    """As `value_and_grad` with `has_aux`, for a caller that combines the devices' results itself.
+
+    `pool(curvature, aux)` combines the curvature, and runs only on the steps that refresh it.
+    """
+
+    def pooled(curvature: Curvature, result: Result) -> Curvature | None:
+        return pool(curvature, result.aux)
+
+    def evaluate(params: Params) -> PyTree:
+        result, grads, curvature = _differentiate(
+            lambda params: _read(fn(params), has_aux=True),
+            params,
+            opt_state,
+            lambda backward: backward.run(pooled),
+        )
+        return (result.loss, result.aux), grads, curvature
+
+    return evaluate
+
+
+def fingerprint_value_and_grad(
+    fn: Callable[[Params], PyTree], opt_state: optax.OptState
+) -> _Differentiated:
+    """As `value_and_grad`, with a conditional for each layer.
+
+    Cross-validation folders of format 1 know their optimizer by a hash of this very program.
+    """
+
+    def evaluate(params: Params) -> PyTree:
+        result, grads, curvature = _differentiate(
+            lambda params: _read(fn(params), has_aux=False),
+            params,
+            opt_state,
+            Backward.run_layer_by_layer,
+        )
+        return result.loss, grads, curvature
 
     return evaluate
 
@@ -96,7 +143,7 @@ def _singd_states(opt_state: optax.OptState) -> list[SINGDState]:
     return find_states(opt_state, SINGDState)
 
 
-def _read(returned: Any, has_aux: bool) -> _Result:
+def _read(returned: PyTree, has_aux: bool) -> Result:
     if has_aux and not (isinstance(returned, tuple | list) and len(returned) == 2):
         raise ValueError("with has_aux=True, fn must return (loss, aux)")
     loss, aux = returned if has_aux else (returned, None)
@@ -107,80 +154,33 @@ def _read(returned: Any, has_aux: bool) -> _Result:
                 "fn must return a scalar loss or a (mean, weight) pair of scalars, but got "
                 f"{jax.tree.map(jnp.shape, part)} in shape: take the mean, or pass has_aux=True"
             )
-    return _Result(loss, weight, aux)
+    return Result(loss, weight, aux)
 
 
 def _differentiate(
-    run: Callable[[Any], _Result], inputs: Any, opt_state: optax.OptState
-) -> tuple[_Result, Any]:
-    def scaled(inputs: Any) -> tuple[jax.Array, _Result]:
-        result = run(inputs)
-        return scale_loss(result.loss, opt_state), result
-
-    grads, result = jax.grad(scaled, has_aux=True)(inputs)
-    return result, grads
-
-
-def _with_curvature(
-    run: Callable[[Any], _Result],
-    params: Any,
+    run: Callable[[Params], Result],
+    params: Params,
     opt_state: optax.OptState,
-    groups: Sequence[SINGDState],
-    axis_name: Hashable | None,
-) -> tuple[_Result, Any, Curvature]:
-    leaves, structure = leaves_by_name(params), jax.tree.structure(params)
-    layers = _layers_of(groups, leaves)
-    jaxpr, rebuild = _jaxpr.trace(
-        lambda *flat: run(jax.tree.unflatten(structure, flat)), *leaves.values()
-    )
-    found = survey(jaxpr, list(leaves), layers)
-    loss_scale = find_loss_scale(opt_state)
-    scale = 1.0 if loss_scale is None else loss_scale.scale
-    probes = _probes(groups, found.uses, scale)
-    dummies = _varying({site: probe.dummy for site, probe in probes.items()}, axis_name)
+    with_curvature: _Pass,
+    axis_name: Hashable | None = None,
+) -> tuple[Result, Params, Curvature | None]:
+    vary = functools.partial(_varying, axis_name=axis_name)
+    params, scale = vary(params), current_scale(opt_state)
+    if groups := _singd_states(opt_state):
+        return with_curvature(Backward(run, params, groups, scale, vary))
 
-    def run_tapped(inputs: Any) -> Any:
-        return rebuild(taps.evaluate(jaxpr, jax.tree.leaves(inputs[0]), probes, inputs[1]))
+    def scaled(params: Params) -> tuple[jax.Array, Result]:
+        result = run(params)
+        return result.loss if scale is None else result.loss * scale, result
 
-    result, (grads, tapped) = _differentiate(run_tapped, (params, dummies), opt_state)
-    curvature: Curvature = {}
-    for group in groups:
-        check_uses(group.plan, found, weighted=result.weight is not None)
-        curvature |= _statistics.measure(group, found.uses, tapped, scale, result.weight)
-    return result, grads, curvature
+    grads, result = jax.grad(scaled, has_aux=True)(params)
+    return result, grads, None
 
 
-def _probes(
-    groups: Sequence[SINGDState], uses: Sequence[Use], scale: Any
-) -> dict[_jaxpr.Site, taps.Probe]:
-    owners = {name: group for group in groups for name in group.factors}
-    n_layers = Counter(use.site for use in uses)
-    return {
-        use.site: _statistics.probe(
-            owners[use.layer.name], use, scale, shared=n_layers[use.site] > 1
-        )
-        for use in uses
-    }
-
-
-def _layers_of(groups: Sequence[SINGDState], leaves: dict[str, Any]) -> dict[str, Layer]:
-    layers: dict[str, Layer] = {}
-    for layer in (layer for group in groups for layer in group.plan.layers):
-        if layer.name in layers:
-            raise ValueError(f"two SINGDs precondition {layer.name}: put it in one group only")
-        if layer.name not in leaves or jnp.shape(leaves[layer.name]) != layer.shape:
-            raise ValueError(
-                f"the optimizer's state is for a {layer.name} of shape {layer.shape}, which the "
-                "first argument lacks: pass the same tree of parameters as to optimizer.init"
-            )
-        layers[layer.name] = layer
-    return layers
-
-
-def _varying(tree: Any, axis_name: Hashable | None) -> Any:
+def _varying(tree: PyTree, axis_name: Hashable | None) -> PyTree:
     """Stops `shard_map` from summing over the devices by itself, before the parts are weighed."""
 
-    def vary(leaf: Any) -> Any:
+    def vary(leaf: jax.Array) -> PyTree:
         names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
         already = jax.typeof(leaf).manual_axis_type.varying
         return lax.pcast(leaf, tuple(name for name in names if name not in already), to="varying")
@@ -188,21 +188,15 @@ def _varying(tree: Any, axis_name: Hashable | None) -> Any:
     return tree if axis_name is None else jax.tree.map(vary, tree)
 
 
-def _share(weight: Any, axis_name: Hashable) -> Any:
+def _share(weight: ArrayLike | None, axis_name: Hashable) -> ArrayLike:
     """This device's part in the mean."""
     if weight is None:
-        return 1 / lax.psum(1, axis_name)
-    total = lax.psum(weight, axis_name)
+        return 1 / lax.axis_size(axis_name)
+    total: jax.Array = lax.psum(weight, axis_name)
     return weight / jnp.where(total == 0, 1, total)
 
 
-def _over_devices(
-    loss: Any, grads: Any, curvature: Curvature | None, share: Any, axis_name: Hashable
-) -> Any:
-    parts = (
-        *jax.tree.map(lambda x: (x * share).astype(x.dtype), (loss, grads)),
-        weigh(curvature, share),
-    )
+def _summed(parts: PyTree, share: ArrayLike, axis_name: Hashable) -> PyTree:
     # A device that holds only padding has a mean of 0 / 0.
     parts = jax.tree.map(lambda x: jnp.where((share == 0) & ~jnp.isfinite(x), 0, x), parts)
     return lax.psum(parts, axis_name)

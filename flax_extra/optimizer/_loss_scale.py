@@ -1,16 +1,18 @@
 """Loss scaling: keeps small gradients within float16's range, and skips steps that overflow."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from numpy.typing import NDArray
 
 from flax_extra._internal import checks
 from flax_extra.optimizer import _ranges
 from flax_extra.optimizer._states import find_states
+from flax_extra.typing import PyTree
 
 # Far enough inside float32's range for the scale and its reciprocal to be normal numbers.
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-14, 2.0**126
@@ -101,7 +103,9 @@ def static_loss_scale(
     """As `dynamic_loss_scale`, with a scale that never changes. Overflows still skip the step."""
     _check_scale("scale", scale)
 
-    def adjust(state: LossScaleState, finite: jax.Array, _: Any) -> tuple[jax.Array, jax.Array]:
+    def adjust(
+        state: LossScaleState, finite: jax.Array, _: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         return state.scale, jnp.where(finite, optax.safe_increment(state.good_steps), 0)
 
     return _StaticallyScaled(*_loss_scale(inner, scale, adjust))
@@ -109,12 +113,18 @@ def static_loss_scale(
 
 def scale_loss(loss: jax.Array, opt_state: optax.OptState) -> jax.Array:
     """Multiplies a loss by the optimizer's loss scale, if it has one, for use with `jax.grad`."""
+    scale = current_scale(opt_state)
+    return loss if scale is None else loss * scale
+
+
+def current_scale(opt_state: optax.OptState) -> jax.Array | None:
+    """What to multiply the loss by, if anything. Outside `jit` it raises if training is stuck."""
     state = find_loss_scale(opt_state)
     if state is None:
-        return loss
+        return None
     if not isinstance(state.futile_skips, jax.core.Tracer):
         raise_if_stuck(state)
-    return loss * jnp.asarray(state.scale)
+    return jnp.asarray(state.scale)
 
 
 def did_update(opt_state: optax.OptState) -> jax.Array:
@@ -163,7 +173,7 @@ def _refuse_loss_scale(opt_state: optax.OptState) -> None:
         )
 
 
-def _raise_if_futile(futile_skips: Any, scale: Any) -> None:
+def _raise_if_futile(futile_skips: NDArray[np.int32], scale: NDArray[np.float32]) -> None:
     if futile_skips.max() >= _MAX_FUTILE_SKIPS:
         raise ValueError(
             f"training is stuck: at least {futile_skips.max()} steps in a row were skipped because "
@@ -198,7 +208,10 @@ def _loss_scale(
         )
 
     def update(
-        updates: optax.Updates, state: LossScaleState, params: Any = None, **extra_args: Any
+        updates: optax.Updates,
+        state: LossScaleState,
+        params: optax.Params | None = None,
+        **extra_args: PyTree,
     ) -> tuple[optax.Updates, LossScaleState]:
         grads = jax.tree.map(lambda grad: (grad / state.scale).astype(grad.dtype), updates)
         finite_loss = _all_finite(extra_args.get("value"))
@@ -217,5 +230,5 @@ def _loss_scale(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _all_finite(tree: Any) -> jax.Array:
+def _all_finite(tree: PyTree) -> jax.Array:
     return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool).all()

@@ -2,33 +2,37 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import SupportsFloat
 
 import jax
 import jax.numpy as jnp
 
 
-def check(name: str, value: Any, wanted: str, accepts: Callable[[float], bool]) -> None:
+def check(name: str, value: object, wanted: str, accepts: Callable[[float], bool]) -> None:
     """Raises unless `value` is a finite number that `accepts` takes, or cannot be known yet."""
     if isinstance(value, jax.core.Tracer):
         return
     try:
-        number = math.nan if isinstance(value, str | bool) else float(value)
+        number = (
+            float(value)
+            if isinstance(value, SupportsFloat) and not isinstance(value, bool)
+            else math.nan
+        )
     except (TypeError, ValueError):
         number = math.nan
     if not (math.isfinite(number) and accepts(number)):
         raise ValueError(f"{name} must be a number {wanted}, but got {value!r}")
 
 
-def non_negative(name: str, value: Any) -> None:
+def non_negative(name: str, value: object) -> None:
     check(name, value, "that is not negative", lambda number: number >= 0)
 
 
-def fraction(name: str, value: Any) -> None:
+def fraction(name: str, value: object) -> None:
     check(name, value, "from 0 to 1", lambda number: 0 <= number <= 1)
 
 
-def rate(name: str, value: Any) -> None:
+def rate(name: str, value: object) -> None:
     """Checks a number, or the first value of a schedule."""
     if callable(value):
         with jax.ensure_compile_time_eval():

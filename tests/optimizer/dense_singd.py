@@ -102,6 +102,8 @@ class DenseSINGD:
             pull += self.damping * trace(squares[other]) * squares[own]
             momentum = self.momenta[own] = alpha1 * self.momenta[own] + share * pull
             rate = self.lr_cov(self.count) if callable(self.lr_cov) else self.lr_cov
-            if self.normalize_lr_cov:
+            if self.normalize_lr_cov == "spectral":
+                rate /= max(1, np.linalg.norm(momentum, 2))
+            elif self.normalize_lr_cov:
                 rate /= max(1, abs(momentum).max())
             self.factors[own] = factor - rate * factor @ momentum

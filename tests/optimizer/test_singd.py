@@ -313,6 +313,8 @@ def test_a_dense_factor_too_large_to_fit_is_refused_before_it_is_made():
         ("update_every", 2.5, "update_every"),
         ("structures", "dense", "must be a pair"),
         ("structures", ("dense", "banded"), "'banded'.*'block30diagonal'"),
+        ("update_every", None, "update_every"),
+        ("normalize_lr_cov", "frobenius", "'frobenius'.*'spectral'"),
         ("kfac_approx", "mean", "'expand', 'reduce'"),
         ("loss_average", "sum", r"'batch\+sequence'"),
         ("preconditioner_dtype", "int8", "preconditioner_dtype"),

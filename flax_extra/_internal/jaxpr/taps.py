@@ -7,16 +7,18 @@ recording as that argument's gradient, so JAX carries it out of scans, branches 
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes
+from jax.typing import ArrayLike, DTypeLike
 
 from flax_extra._internal.jaxpr import core as _jaxpr
 from flax_extra._internal.jaxpr.uses import Use
+from flax_extra.typing import PyTree
 
 
 class Recording(NamedTuple):
@@ -25,6 +27,9 @@ class Recording(NamedTuple):
     inputs: jax.Array
     output_grads: jax.Array
     live: jax.Array
+
+
+_Summarise = Callable[[PyTree, Recording], PyTree]
 
 
 class Probe(NamedTuple):
@@ -38,9 +43,9 @@ class Probe(NamedTuple):
     """
 
     use: Use
-    summarise: Callable[[Any, Recording], Any]
-    dummy: Any
-    context: Any = None
+    summarise: _Summarise
+    dummy: PyTree
+    context: PyTree = None
 
 
 def blank(use: Use) -> Recording:
@@ -48,7 +53,7 @@ def blank(use: Use) -> Recording:
     loops = tuple(loop.length for loop in use.loops)
     inputs, outputs = map(_jaxpr.type_of, (use.eqn.invars[1 - use.operand], use.eqn.outvars[0]))
 
-    def zeros(like: Any) -> jax.Array:
+    def zeros(like: jax.core.ShapedArray) -> jax.Array:
         sharding = like.sharding if like.sharding.mesh.explicit_axes else None
         one_call = jnp.zeros(like.shape, _differentiable(like.dtype), out_sharding=sharding)
         return lax.broadcast(one_call, loops)
@@ -62,38 +67,44 @@ def recorder(use: Use) -> Probe:
 
 
 def evaluate(
-    jaxpr: Any,
-    args: Sequence[Any],
+    jaxpr: ClosedJaxpr,
+    args: Sequence[jax.Array],
     probes: Mapping[_jaxpr.Site, Probe],
-    dummies: Mapping[_jaxpr.Site, Any],
-) -> list[Any]:
+    dummies: Mapping[_jaxpr.Site, PyTree],
+) -> list[jax.Array]:
     """Evaluates a jaxpr with a tap for each probe. Differentiate it with respect to `dummies`."""
     rules = {site: functools.partial(_tapped, probe) for site, probe in probes.items()}
     extras = {site: (dummies[site], probe.context) for site, probe in probes.items()}
     return _jaxpr.evaluate(jaxpr, args, rules, extras)
 
 
-def _differentiable(dtype: Any) -> Any:
+def _differentiable(dtype: DTypeLike) -> DTypeLike:
     """Only floats have gradients, so indices travel as floats."""
     return dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.float32
 
 
-def _tapped(probe: Probe, eqn: JaxprEqn, left: Any, right: Any, extra: Any) -> list[jax.Array]:
+def _tapped(
+    probe: Probe, eqn: JaxprEqn, left: ArrayLike, right: ArrayLike, extra: PyTree
+) -> list[jax.Array]:
     inputs = jnp.asarray(left if probe.use.operand else right)
     inputs = lax.stop_gradient(inputs.astype(_differentiable(inputs.dtype)))
     return [_tap(probe.summarise, _jaxpr.bind(eqn, left, right)[0], inputs, *extra)]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _tap(summarise: Any, outputs: jax.Array, inputs: jax.Array, dummy: Any, context: Any) -> Any:
+def _tap(
+    summarise: _Summarise, outputs: jax.Array, inputs: jax.Array, dummy: PyTree, context: PyTree
+) -> jax.Array:
     return outputs
 
 
-def _tap_forward(summarise: Any, outputs: Any, inputs: Any, dummy: Any, context: Any) -> Any:
+def _tap_forward(
+    summarise: _Summarise, outputs: jax.Array, inputs: jax.Array, dummy: PyTree, context: PyTree
+) -> tuple[jax.Array, PyTree]:
     return outputs, (inputs, context)
 
 
-def _tap_backward(summarise: Any, saved: Any, grads: jax.Array) -> tuple[Any, ...]:
+def _tap_backward(summarise: _Summarise, saved: PyTree, grads: jax.Array) -> tuple[PyTree, ...]:
     inputs, context = saved
     live = jnp.ones_like(grads, jnp.float32, shape=())
     return grads, None, summarise(context, Recording(inputs, grads, live)), None
@@ -120,7 +131,7 @@ def arranged(use: Use, recording: Recording) -> Recording:
     return Recording(*map(merge_calls, arrange(recording)))
 
 
-def replicated(fn: Callable[..., Any], recording: Recording, *args: Any) -> Any:
+def replicated(fn: Callable[..., PyTree], recording: Recording, *args: PyTree) -> PyTree:
     """`fn(recording, *args)`, whole on every device, also where a mesh's axes are explicit."""
     mesh = jax.typeof(recording.output_grads).sharding.mesh
     if not mesh.explicit_axes:

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from flax_extra._internal.jaxpr import core as _jaxpr
 from flax_extra._internal.layers import Layer, Layout, is_possible
@@ -41,6 +41,7 @@ class Use(NamedTuple):
         axes: For each axis of that operand, the kernel's axis that it is.
         columns: The layer's part of the outputs, where kernels were joined side by side.
         loops: The scans around the equation, from the outside in.
+        is_recomputed: Whether it is under `remat`.
     """
 
     layer: Layer
@@ -51,6 +52,7 @@ class Use(NamedTuple):
     axes: tuple[int, ...]
     columns: tuple[int, int] | None
     loops: tuple[Loop, ...]
+    is_recomputed: bool
 
     @property
     def is_lookup(self) -> bool:
@@ -78,6 +80,27 @@ class _Origin(NamedTuple):
 _Origins = tuple[_Origin, ...]
 
 
+class _Scope(NamedTuple):
+    """Where an equation is, and what encloses it."""
+
+    site: _jaxpr.Site = ()
+    lengths: tuple[int, ...] = ()  # Of the scans, from the outside in.
+    is_recomputed: bool = False
+    is_backward: bool = False  # In a backward pass of the loss's own, from a `jax.grad` inside it.
+
+    def at(self, index: int, eqn: JaxprEqn) -> "_Scope":
+        name = eqn.primitive.name
+        return _Scope(
+            (*self.site, index),
+            (*self.lengths, eqn.params["length"]) if name == "scan" else self.lengths,
+            self.is_recomputed or name == "remat2",
+            self.is_backward or "transpose(" in str(eqn.source_info.name_stack),
+        )
+
+    def in_body(self, which: int) -> "_Scope":
+        return self._replace(site=(*self.site, which))
+
+
 @dataclass
 class Survey:
     """The uses that can be measured, and the layers that have a use which cannot."""
@@ -85,66 +108,69 @@ class Survey:
     uses: list[Use] = field(default_factory=list)
     hidden: set[Layer] = field(default_factory=set)
 
-    def walk(
-        self, jaxpr: Any, given: Sequence[_Origins], site: _jaxpr.Site, lengths: tuple[int, ...]
-    ) -> list[_Origins]:
+    def walk(self, jaxpr: ClosedJaxpr, given: Sequence[_Origins], scope: _Scope) -> list[_Origins]:
         """Records the uses in a jaxpr, and returns the origins of its results."""
-        jaxpr = _jaxpr.opened(jaxpr)
-        origins = dict(zip(jaxpr.invars, given, strict=True))
+        inner = _jaxpr.opened(jaxpr)
+        origins = dict(zip(inner.invars, given, strict=True))
 
-        def read(atom: Any) -> _Origins:
+        def read(atom: Var | Literal) -> _Origins:
             return () if isinstance(atom, Literal) else origins.get(atom, ())
 
-        for index, eqn in enumerate(jaxpr.eqns):
+        for index, eqn in enumerate(inner.eqns):
             operands = [read(atom) for atom in eqn.invars]
             if any(operands):
-                results = self._visit(eqn, operands, (*site, index), lengths)
+                results = self._visit(eqn, operands, scope.at(index, eqn))
                 origins.update(zip(eqn.outvars, results, strict=False))
-        return [read(atom) for atom in jaxpr.outvars]
+        return [read(atom) for atom in inner.outvars]
 
-    def _visit(
-        self, eqn: JaxprEqn, operands: list[_Origins], site: _jaxpr.Site, lengths: tuple[int, ...]
-    ) -> list[_Origins]:
+    def _visit(self, eqn: JaxprEqn, operands: list[_Origins], scope: _Scope) -> list[_Origins]:
         name, bodies = eqn.primitive.name, _jaxpr.bodies(eqn)
         if name in ("dot_general", "conv_general_dilated", "gather"):
             for position, origins in enumerate(operands):
                 for origin in origins:
                     # A product of two kernels has no inputs to measure.
                     held = origin.altered() if all(operands) else origin
-                    self._record(held, eqn, position, site, lengths)
+                    self._record(held, eqn, position, scope)
         elif name == "scan":
-            inside = _entering_scan(eqn, operands, len(lengths))
-            self.walk(bodies[0], inside, (*site, 0), (*lengths, eqn.params["length"]))
+            inside = _entering_scan(eqn, operands, len(scope.lengths) - 1)
+            self.walk(bodies[0], inside, scope.in_body(0))
         elif name == "cond":
             for which, branch in enumerate(bodies):
-                self.walk(branch, operands[1:], (*site, which), lengths)
+                self.walk(branch, operands[1:], scope.in_body(which))
         elif bodies and name != "while" and not _jaxpr.is_opaque(eqn):
-            return self.walk(bodies[0], operands, (*site, 0), lengths)
+            return self.walk(bodies[0], operands, scope.in_body(0))
         elif _jaxpr.holds_product(eqn):
             self.hidden.update(origin.layer for origins in operands for origin in origins)
         else:
             return [_passed_on(eqn, operands)]
         return []
 
-    def _record(
-        self,
-        origin: _Origin,
-        eqn: JaxprEqn,
-        operand: int,
-        site: _jaxpr.Site,
-        lengths: tuple[int, ...],
-    ) -> None:
+    def _record(self, origin: _Origin, eqn: JaxprEqn, operand: int, scope: _Scope) -> None:
         layer, axes = origin.layer, origin.axes
         layout = None if axes is None else _layout(eqn, operand, axes)
         earlier = next((use.layout for use in self.uses if use.layer == layer), layout)
         if axes is None or layout is None or layout != earlier or not is_possible(layout, layer):
-            self.hidden.add(layer)
+            # A backward pass multiplies by the transposed kernel, which is no second layer.
+            if axes is None or not scope.is_backward:
+                self.hidden.add(layer)
             return
-        loops = tuple(Loop(n, depth in origin.sliced_by) for depth, n in enumerate(lengths))
-        self.uses.append(Use(layer, layout, site, eqn, operand, axes, origin.columns, loops))
+        loops = tuple(Loop(n, depth in origin.sliced_by) for depth, n in enumerate(scope.lengths))
+        self.uses.append(
+            Use(
+                layer,
+                layout,
+                scope.site,
+                eqn,
+                operand,
+                axes,
+                origin.columns,
+                loops,
+                scope.is_recomputed,
+            )
+        )
 
 
-def survey(jaxpr: Any, names: Sequence[str], layers: Mapping[str, Layer]) -> Survey:
+def survey(jaxpr: ClosedJaxpr, names: Sequence[str], layers: Mapping[str, Layer]) -> Survey:
     """Finds the uses of `layers` in a jaxpr whose arguments are the parameters called `names`."""
 
     def origins(name: str) -> _Origins:
@@ -152,7 +178,7 @@ def survey(jaxpr: Any, names: Sequence[str], layers: Mapping[str, Layer]) -> Sur
         return () if layer is None else (_Origin(layer, tuple(range(len(layer.shape)))),)
 
     found = Survey()
-    found.walk(jaxpr, [origins(name) for name in names], (), ())
+    found.walk(jaxpr, [origins(name) for name in names], _Scope())
     return found
 
 
@@ -195,7 +221,7 @@ def _passed_on(eqn: JaxprEqn, operands: list[_Origins]) -> _Origins:
     return tuple({origin.altered(): None for origin in kept})
 
 
-def _size(atom: Any) -> int:
+def _size(atom: Var | Literal) -> int:
     return getattr(_jaxpr.type_of(atom), "size", 0)
 
 

@@ -1,12 +1,13 @@
 """The statistics that go from the backward pass to SINGD's update."""
 
 import dataclasses
-from typing import Any
 
 import jax
 from flax import struct
+from jax.typing import ArrayLike
 
 from flax_extra._internal.layers import Layout
+from flax_extra.optimizer._singd._structures import Matrix
 
 
 @struct.dataclass
@@ -21,20 +22,24 @@ class Statistics:
         n_rows: The rows of `a`.
         n_terms: The terms that the loss is a mean of.
         layout: What the computation showed the kernel's axes to be for.
+        input_squares: The sum of the squares of `a`, where the damping is relative.
+        output_squares: The sum of the squares of `g`, where the damping is relative.
     """
 
-    inputs: Any
-    outputs: Any
+    inputs: Matrix
+    outputs: Matrix
     n_rows: jax.Array
     n_terms: jax.Array
     layout: Layout = struct.field(pytree_node=False)
+    input_squares: jax.Array | None = None
+    output_squares: jax.Array | None = None
 
 
 # By the kernel's path. None stands for a layer that the backward pass could not see.
 Curvature = dict[str, Statistics | None]
 
 
-def weigh(curvature: Curvature | None, factor: Any) -> Curvature | None:
+def weigh(curvature: Curvature | None, factor: ArrayLike) -> Curvature | None:
     """The curvature of the loss times `factor`.
 
     For parts with weights `w`, `weigh(sum(weigh(part, w)), 1 / sum(w))` is the curvature of their
@@ -43,8 +48,11 @@ def weigh(curvature: Curvature | None, factor: Any) -> Curvature | None:
 
     def weighed(statistics: Statistics) -> Statistics:
         # The gradients enter squared. Two steps, because the factor's square may overflow.
-        outputs = jax.tree.map(lambda x: (x * factor * factor).astype(x.dtype), statistics.outputs)
-        return dataclasses.replace(statistics, outputs=outputs)
+        outputs, squares = jax.tree.map(
+            lambda x: (x * factor * factor).astype(x.dtype),
+            (statistics.outputs, statistics.output_squares),
+        )
+        return dataclasses.replace(statistics, outputs=outputs, output_squares=squares)
 
     if curvature is None:
         return None

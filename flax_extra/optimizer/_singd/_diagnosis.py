@@ -19,6 +19,8 @@ def check_uses(plan: Plan, found: Survey, *, weighted: bool) -> None:
                 f"kernel_axes gives {declared[layer.name][:2]} for {layer.name}, but the model "
                 f"uses it as {layout[:2]}: pass that"
             )
+    if plan.is_scale_free:  # It needs no batch axis, and has AdamW for what it cannot see.
+        return
     if unseen := [layer.name for layer in plan.layers if layer not in seen]:
         warnings.warn(
             f"SINGD finds no matrix product, convolution or look-up that uses {', '.join(unseen)} "
@@ -39,8 +41,11 @@ def check_uses(plan: Plan, found: Survey, *, weighted: bool) -> None:
 
 def _check_batch_axes(uses: Sequence[Use]) -> None:
     # A table of positions is looked up without a batch axis, and rightly so.
-    products = (use for use in uses if not use.is_lookup)
-    sizes = {taps.n_examples(use): use.layer.name for use in products}
+    largest: dict[str, int] = {}
+    for use in (use for use in uses if not use.is_lookup):
+        # An objective may also call the model on a smaller batch, such as boundary points.
+        largest[use.layer.name] = max(largest.get(use.layer.name, 0), taps.n_examples(use))
+    sizes = {size: name for name, size in largest.items()}
     if len(sizes) > 1:
         listed = ", ".join(f"{size} at {name}" for size, name in sizes.items())
         warnings.warn(

@@ -1,16 +1,16 @@
 """One layer's Kronecker factors: how they start, are stored, learn and act on a gradient."""
 
-import functools
 import itertools
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
+from jax.typing import ArrayLike, DTypeLike
 
 from flax_extra._internal.layers import Layer, Layout, possible_layouts
 from flax_extra.optimizer._singd._curvature import Statistics
@@ -18,10 +18,13 @@ from flax_extra.optimizer._singd._layers import (
     is_named_convolution,
     looks_like_convolution,
 )
+from flax_extra.optimizer._singd._spectral import largest_entry, spectral_norm
 from flax_extra.optimizer._singd._structures import Diagonal, Matrix, Structure
+from flax_extra.typing import PyTree
 
 T = TypeVar("T")
 Structures = tuple[Structure, Structure]
+Normalization: TypeAlias = bool | Literal["spectral"]
 
 # A refresh holds about this many arrays of a factor's size at once.
 _WORKING_COPIES = 6
@@ -39,25 +42,28 @@ class Factors(NamedTuple):
     c_momentum: Matrix
 
 
+Stored: TypeAlias = Factors | jax.Array
+
+
 class Rates(NamedTuple):
     """The options that govern a refresh, with `lr_cov` at its value for this step."""
 
-    damping: Any
-    alpha1: Any
-    lr_cov: Any
+    damping: ArrayLike
+    alpha1: ArrayLike
+    lr_cov: jax.Array | float
     kfac_like: bool
-    normalize_lr_cov: bool
+    normalize_lr_cov: Normalization
     averaged: bool  # Whether the loss is a mean.
 
 
-def over_stack(fn: Callable[..., Any], n_stacked: int) -> Callable[..., Any]:
+def over_stack(fn: Callable[..., T], n_stacked: int) -> Callable[..., T]:
     """Turns a function of one layer into a function of each layer in a stack."""
     for _ in range(n_stacked):
         fn = jax.vmap(fn)
     return fn
 
 
-def when(condition: Any, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
+def when(condition: jax.Array | bool, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
     """`lax.cond`, which outside `jit` would compile both branches again at every step."""
     if isinstance(condition, jax.core.Tracer):
         result: T = jax.lax.cond(condition, then, otherwise)
@@ -65,7 +71,9 @@ def when(condition: Any, then: Callable[[], T], otherwise: Callable[[], T]) -> T
     return then() if condition else otherwise()
 
 
-def allocate(layer: Layer, layout: Layout | None, structures: Structures, dtype: Any) -> Any:
+def allocate(
+    layer: Layer, layout: Layout | None, structures: Structures, dtype: DTypeLike
+) -> Stored:
     """A layer's part of the optimizer's state.
 
     That is its `Factors` where the layout is known. Where the shapes leave it open, it is one
@@ -81,7 +89,14 @@ def allocate(layer: Layer, layout: Layout | None, structures: Structures, dtype:
     return jnp.zeros(2 * room, dtype)
 
 
-def load(stored: Any, layer: Layer, layout: Layout, structures: Structures, count: Any) -> Factors:
+def fits(stored: Stored, layer: Layer, layout: Layout, structures: Structures) -> bool:
+    """Whether `allocate` kept room for this layout."""
+    return isinstance(stored, Factors) or 2 * _n_entries(layer, layout, structures) <= stored.size
+
+
+def load(
+    stored: Stored, layer: Layer, layout: Layout, structures: Structures, count: jax.Array
+) -> Factors:
     """The factors in what `allocate` made, in float32 at least."""
     stored = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), stored)
     if isinstance(stored, Factors):
@@ -96,15 +111,15 @@ def load(stored: Any, layer: Layer, layout: Layout, structures: Structures, coun
     return factors
 
 
-def store(factors: Factors, like: Any) -> Any:
+def store(factors: Factors, like: Stored) -> Stored:
     """Undoes `load`."""
     if isinstance(like, Factors):
-        return optax.tree.cast_like(factors, like)
+        return Factors(*optax.tree.cast_like(factors, like))
     flat, _ = ravel_pytree(factors)
     return jnp.pad(flat.astype(like.dtype), (0, like.size - flat.size))
 
 
-def _initial(layer: Layer, layout: Layout, structures: Structures, dtype: Any) -> Factors:
+def _initial(layer: Layer, layout: Layout, structures: Structures, dtype: DTypeLike) -> Factors:
     stack, *dims = layout.sizes(layer)
     pair = [structure.identity(dim, dtype) for structure, dim in zip(structures, dims, strict=True)]
     pair = jax.tree.map(lambda x: jnp.broadcast_to(x, stack + x.shape), pair)
@@ -127,7 +142,7 @@ def _likely_size(layer: Layer, sizes: dict[Layout, int]) -> int:
     return in_proportion
 
 
-def _check_fits(layer: Layer, n_entries: int, dtype: Any) -> None:
+def _check_fits(layer: Layer, n_entries: int, dtype: DTypeLike) -> None:
     needed = _WORKING_COPIES * n_entries * max(jnp.dtype(dtype).itemsize, 4)
     if n_entries > _MAX_ENTRIES or needed > _device_bytes():
         raise ValueError(
@@ -194,6 +209,47 @@ def refresh(
     return Factors(k, c, k_momentum, c_momentum)
 
 
+def refresh_scale_free(
+    structures: Structures,
+    dims: tuple[int, int],
+    rates: Rates,
+    factors: Factors,
+    statistics: Statistics,
+) -> Factors:
+    """As `refresh`, but each factor learns only its curvature's shape, and not its size.
+
+    The damping is relative to the curvature's mean eigenvalue, so neither the loss's scale nor
+    the activations' changes the result.
+    """
+
+    def step(
+        side: int, factor: Matrix, momentum: Matrix, gram: Matrix, squares: PyTree
+    ) -> tuple[Matrix, Matrix]:
+        own = _side(structures[side], dims[side], factor, gram)
+        # Without any gradient, as behind a kernel of zeros, the factor has nothing to learn from.
+        is_empty = squares == 0
+        damped = jax.tree.map(
+            lambda gram, square: (
+                gram / jnp.where(is_empty, 1, squares) * own.dim + rates.damping * square
+            ).astype(gram.dtype),
+            gram,
+            own.square,
+        )
+        mean = jnp.where(is_empty, 1, own.mean_diagonal(damped))
+        curvature = optax.tree.where(is_empty, own.identity, optax.tree.scale(1 / mean, damped))
+        momentum = _advanced(momentum, own._replace(curvature=curvature), rates, 1.0, 0.0)
+        factor = _moved(factor, momentum, own, rates)
+        return optax.tree.scale(jax.lax.rsqrt(mean), factor), momentum
+
+    k, k_momentum = step(
+        0, factors.k, factors.k_momentum, statistics.inputs, statistics.input_squares
+    )
+    c, c_momentum = step(
+        1, factors.c, factors.c_momentum, statistics.outputs, statistics.output_squares
+    )
+    return Factors(k, c, k_momentum, c_momentum)
+
+
 def _side(structure: Structure, dim: int, factor: Matrix, curvature: Matrix) -> _Side:
     dtype = jax.tree.leaves(factor)[0].dtype
     square = structure.weighted_gram(factor, jnp.ones(dim, dtype))
@@ -204,20 +260,34 @@ def _step(
     rates: Rates, factor: Matrix, momentum: Matrix, own: _Side, other: _Side
 ) -> tuple[Matrix, Matrix]:
     if rates.kfac_like:
-        alpha1, gain, damping = 0.0, jnp.ones(()), rates.damping
+        rates, gain, damping = rates._replace(alpha1=0.0), jnp.ones(()), rates.damping
     else:
-        alpha1, gain = rates.alpha1, other.mean_diagonal(other.curvature)
+        gain = other.mean_diagonal(other.curvature)
         damping = rates.damping * other.mean_diagonal(other.square)
+    momentum = _advanced(momentum, own, rates, gain, damping)
+    return _moved(factor, momentum, own, rates), momentum
+
+
+def _advanced(
+    momentum: Matrix, own: _Side, rates: Rates, gain: ArrayLike, damping: ArrayLike
+) -> Matrix:
+    alpha1 = rates.alpha1
     share = (1 - alpha1) / 2 if rates.normalize_lr_cov else 0.5
 
-    def advance(old: Any, curvature: Any, square: Any, identity: Any) -> Any:
+    def advance(
+        old: jax.Array, curvature: jax.Array, square: jax.Array, identity: jax.Array
+    ) -> jax.Array:
         new = alpha1 * old + share * (gain * curvature + damping * square - identity)
         return new.astype(old.dtype)
 
-    momentum = jax.tree.map(advance, momentum, own.curvature, own.square, own.identity)
+    return jax.tree.map(advance, momentum, own.curvature, own.square, own.identity)
+
+
+def _moved(factor: Matrix, momentum: Matrix, own: _Side, rates: Rates) -> Matrix:
     lr_cov = rates.lr_cov
-    if rates.normalize_lr_cov:
-        peaks = (jnp.abs(leaf).max() for leaf in jax.tree.leaves(momentum))
-        lr_cov = lr_cov / functools.reduce(jnp.maximum, peaks, jnp.ones(()))
+    if rates.normalize_lr_cov == "spectral":
+        lr_cov = lr_cov / jnp.maximum(1, spectral_norm(own.structure, momentum, own.dim))
+    elif rates.normalize_lr_cov:
+        lr_cov = lr_cov / largest_entry(momentum, at_least=1)
     change = own.structure.multiply(factor, momentum)
-    return optax.tree.add_scale(factor, -lr_cov, change), momentum
+    return optax.tree.add_scale(factor, -lr_cov, change)

@@ -1,28 +1,29 @@
 """Recognises the layers in a tree of parameters."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from flax_extra._internal.layers import Layer, Layout, possible_layouts
+from flax_extra._internal.trees import KeyPath
+from flax_extra.typing import Params, PyTree
 
 _LARGEST_WINDOW = 11
 _ATTENTION_NAMES = ("query", "key", "value", "out")
 _DENSE_WORDS = ("dense", "linear", "einsum")
 
 
-def path_name(path: tuple[Any, ...]) -> str:
+def path_name(path: KeyPath) -> str:
     """A leaf's path as `Dense_0/kernel`, without the box that Flax may have put around it."""
     if path and getattr(path[-1], "name", None) in ("value", "raw_value"):
         path = path[:-1]
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def leaves_by_name(tree: Any) -> dict[str, Any]:
+def leaves_by_name(tree: PyTree) -> dict[str, jax.Array]:
     """The leaves of a tree, in order, by their paths."""
-    leaves: dict[str, Any] = {}
+    leaves: dict[str, jax.Array] = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
         if (name := path_name(path)) in leaves:
             raise ValueError(f"two parameters have the path {name}: rename the one with a slash")
@@ -30,7 +31,7 @@ def leaves_by_name(tree: Any) -> dict[str, Any]:
     return leaves
 
 
-def find_layers(leaves: Mapping[str, Any]) -> list[Layer]:
+def find_layers(leaves: Mapping[str, jax.Array]) -> list[Layer]:
     """The layers among the leaves, which are known by Flax's names for their parameters."""
     layers = []
     for name, leaf in leaves.items():
@@ -68,7 +69,7 @@ def _module_name(layer: Layer) -> str:
     return layer.name.rpartition("/")[0].rpartition("/")[2].lower()
 
 
-def label_by_layer(params: Any) -> Any:
+def label_by_layer(params: Params) -> PyTree:
     """Labels each parameter `"conv"`, `"dense"`, `"embed"` or `"other"`, for `optax.partition`.
 
     A bias gets its kernel's label. Attention and recurrent cells are `"dense"`, and what SINGD

@@ -3,57 +3,77 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from flax_extra._internal.jaxpr import taps
 from flax_extra._internal.jaxpr.core import Site
 from flax_extra._internal.jaxpr.uses import Use
-from flax_extra.optimizer._singd._curvature import Curvature, Statistics
+from flax_extra.optimizer._singd._curvature import Statistics
 from flax_extra.optimizer._singd._factors import Factors, over_stack, when
 from flax_extra.optimizer._singd._structures import Matrix, Structure
 from flax_extra.optimizer._singd._transform import Plan, SINGDState, load_factors
+
+T = TypeVar("T")
 
 
 class _Context(NamedTuple):
     """The arrays that turn a recording into statistics."""
 
     factors: Factors
-    scale: Any
-    refreshes: Any
+    scale: ArrayLike
+    refreshes: jax.Array
 
 
-def probe(state: SINGDState, use: Use, scale: Any, *, shared: bool) -> taps.Probe:
-    """What to tap a use with. `shared` says that the equation serves other layers too.
+def is_in_layer_scan(use: Use) -> bool:
+    return bool(use.loops) and all(loop.over_layers for loop in use.loops)
+
+
+def probe(
+    state: SINGDState, use: Use, scale: ArrayLike, *, shared: bool, conditional: bool
+) -> taps.Probe:
+    """What to tap a use with.
 
     Most taps keep their recording, so that all time steps go into one large product. A scan over
     layers sums up each layer at once, or the recordings would undo what `remat` saves there.
+
+    Args:
+        state: Holds the layer and its factors.
+        use: Where the tap goes.
+        scale: What the loss was multiplied by.
+        shared: Whether the equation serves other layers too.
+        conditional: Whether the tap itself tests if this step refreshes.
     """
-    if shared or not use.loops or not all(loop.over_layers for loop in use.loops):
+    if shared or not is_in_layer_scan(use):
         return taps.recorder(use)
 
     def summarise(context: _Context, recording: taps.Recording) -> Statistics:
         compute = functools.partial(_summarise, plan, use._replace(loops=()), context, recording)
-        return _or_zeros(plan.always_refreshes or context.refreshes, compute)
+        return or_zeros(not conditional or plan.always_refreshes or context.refreshes, compute)
 
     plan, context = state.plan, _context(state, use, scale)
     shapes = jax.eval_shape(lambda: _summarise(plan, use, context, taps.blank(use)))
     lengths = [loop.length for loop in use.loops]
     scale, refreshes = (jnp.broadcast_to(x, lengths) for x in (scale, state.refreshes))
-    return taps.Probe(use, summarise, _zeros(shapes), _Context(context.factors, scale, refreshes))
+    return taps.Probe(use, summarise, zeros(shapes), _Context(context.factors, scale, refreshes))
 
 
 def measure(
-    state: SINGDState, uses: Sequence[Use], tapped: Mapping[Site, Any], scale: Any, weight: Any
-) -> Curvature:
-    """The curvature of one SINGD's layers. Between refreshes it is zero, and is not computed.
+    state: SINGDState,
+    uses: Sequence[Use],
+    tapped: Mapping[Site, taps.Recording | Statistics],
+    scale: ArrayLike,
+    weight: ArrayLike | None,
+) -> Statistics:
+    """One layer's statistics.
 
     Args:
-        state: Holds the layers and their factors.
-        uses: The uses of all layers.
+        state: Holds the layer and its factors.
+        uses: The layer's uses.
         tapped: What the tap at each use returned.
         scale: What the loss was multiplied by.
         weight: The number of terms in the loss, if the loss gave it.
@@ -64,35 +84,28 @@ def measure(
             return returned
         return _summarise(state.plan, use, _context(state, use, scale), returned)
 
-    def of_layer(own: Sequence[Use]) -> Statistics:
-        total: Statistics = functools.reduce(optax.tree.add, map(of_use, own))
-        if weight is None and state.plan.loss_average == "batch+sequence":
-            return total
-        n_terms = max(map(taps.n_examples, own)) if weight is None else weight
-        return dataclasses.replace(total, n_terms=jnp.full_like(total.n_terms, n_terms))
-
-    curvature: Curvature = dict.fromkeys(state.factors)
-    for layer in state.plan.layers:
-        if own := [use for use in uses if use.layer == layer]:
-            # One branch for each layer lets its recording go as soon as it has been read.
-            curvature[layer.name] = _or_zeros(state.is_refreshing, functools.partial(of_layer, own))
-    return curvature
+    total: Statistics = functools.reduce(optax.tree.add, map(of_use, uses))
+    if weight is None and state.plan.loss_average == "batch+sequence":
+        return total
+    n_terms = max(map(taps.n_examples, uses)) if weight is None else weight
+    return dataclasses.replace(total, n_terms=jnp.full_like(total.n_terms, n_terms))
 
 
-def _context(state: SINGDState, use: Use, scale: Any) -> _Context:
+def or_zeros(condition: jax.Array | bool, compute: Callable[[], T]) -> T:
+    return when(condition, compute, lambda: zeros(jax.eval_shape(compute)))
+
+
+def zeros(shapes: T) -> T:
+    filled: T = jax.tree.map(jnp.zeros_like, shapes)
+    return filled
+
+
+def _context(state: SINGDState, use: Use, scale: ArrayLike) -> _Context:
     return _Context(load_factors(state, use.layer, use.layout), scale, state.refreshes)
 
 
-def _or_zeros(condition: Any, compute: Callable[[], Statistics]) -> Statistics:
-    return when(condition, compute, lambda: _zeros(jax.eval_shape(compute)))
-
-
-def _zeros(shapes: Any) -> Any:
-    return jax.tree.map(jnp.zeros_like, shapes)
-
-
 def _summarise(plan: Plan, use: Use, context: _Context, recording: taps.Recording) -> Statistics:
-    def compute(recording: taps.Recording, factors: Factors, scale: Any) -> Any:
+    def compute(recording: taps.Recording, factors: Factors, scale: ArrayLike) -> Statistics:
         # Widen, then unscale, then square: any other order overflows or underflows in float16.
         inputs, grads, live = optax.tree.cast(recording, jax.tree.leaves(factors)[0].dtype)
         recording = taps.arranged(use, taps.Recording(inputs, grads / scale, live))
@@ -109,14 +122,25 @@ def _of_use(plan: Plan, use: Use, factors: Factors, recording: taps.Recording) -
         of_inputs = _of_indices(plan.structures[0], factors.k, use, recording, pooled)
     else:
         inputs = jnp.concatenate([inputs, live], -1) if use.layer.bias else inputs
-        rows = _mean_by_example(inputs, live) if pooled else inputs.reshape(-1, inputs.shape[-1])
-        of_inputs = plan.structures[0].gram_of_product(rows, factors.k)
+        input_rows = (
+            _mean_by_example(inputs, live) if pooled else inputs.reshape(-1, inputs.shape[-1])
+        )
+        of_inputs = plan.structures[0].gram_of_product(input_rows, factors.k)
     rows = grads.sum((0, 2)) if pooled else grads.reshape(-1, grads.shape[-1])
     of_outputs = plan.structures[1].gram_of_product(rows, factors.c)
     calls = live[:, 0, 0, 0]
     n_positions = calls.sum() * (live.size // len(calls))
     n_rows = calls.max() * live.shape[1] if pooled else n_positions
-    return Statistics(of_inputs, of_outputs, n_rows, n_positions, use.layout)
+    statistics = Statistics(of_inputs, of_outputs, n_rows, n_positions, use.layout)
+    if not plan.is_scale_free:
+        return statistics
+    # A one-hot row holds a single one, and a bias adds another.
+    ones = n_rows * (1 + bool(use.layer.bias))
+    return dataclasses.replace(
+        statistics,
+        input_squares=ones if use.is_lookup else jnp.square(input_rows).sum(),
+        output_squares=jnp.square(rows).sum(),
+    )
 
 
 def _mean_by_example(inputs: jax.Array, live: jax.Array) -> jax.Array:

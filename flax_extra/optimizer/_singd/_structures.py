@@ -1,8 +1,9 @@
 """The shapes that SINGD's factors can take, each stored and multiplied in its own size."""
 
 import abc
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from flax_extra._internal import checks
+from flax_extra.typing import PyTree
 
-Matrix = Any
+Matrix: TypeAlias = PyTree
 """A square matrix in a structure's own storage: an array, or a pytree of arrays."""
 
 
@@ -139,11 +141,56 @@ class BlockDiagonal(Structure):
     def weighted_gram(self, matrix: Matrix, weights: jax.Array) -> Matrix:
         return (matrix.mT * self._split(weights)[:, None, :]) @ matrix
 
+    def _size(self, dim: int) -> int:
+        return min(self.block, dim)
+
     def _split(self, array: jax.Array) -> jax.Array:
         *leading, dim = array.shape
-        size = min(self.block, dim)
+        size = self._size(dim)
         padded = jnp.pad(array, [(0, 0)] * len(leading) + [(0, -dim % size)])
         return padded.reshape(*leading, -1, size)
+
+
+@dataclass(frozen=True)
+class EvenBlocks(BlockDiagonal):
+    """The fewest equal blocks that are no larger than `block`."""
+
+    def _size(self, dim: int) -> int:
+        return math.ceil(dim / math.ceil(dim / self.block))
+
+
+@dataclass(frozen=True)
+class BySize(Structure):
+    """Dense up to a side of `dense`, blocks of at most that up to `blocks`, and then diagonal."""
+
+    dense: int
+    blocks: int
+
+    def identity(self, dim: int, dtype: DTypeLike) -> Matrix:
+        return self._for(dim).identity(dim, dtype)
+
+    def multiply(self, left: Matrix, right: Matrix) -> Matrix:
+        return left * right if left.ndim == 1 else left @ right
+
+    def apply(self, rows: jax.Array, matrix: Matrix, *, transpose: bool = False) -> jax.Array:
+        return self._for(rows.shape[1]).apply(rows, matrix, transpose=transpose)
+
+    def gram(self, rows: jax.Array) -> Matrix:
+        return self._for(rows.shape[1]).gram(rows)
+
+    def gram_of_product(self, rows: jax.Array, matrix: Matrix) -> Matrix:
+        return self._for(rows.shape[1]).gram_of_product(rows, matrix)
+
+    def weighted_gram(self, matrix: Matrix, weights: jax.Array) -> Matrix:
+        return self._for(len(weights)).weighted_gram(matrix, weights)
+
+    def mean_diagonal(self, matrix: Matrix, dim: int) -> jax.Array:
+        return self._for(dim).mean_diagonal(matrix, dim)
+
+    def _for(self, dim: int) -> Structure:
+        if dim <= self.dense:
+            return Dense()
+        return EvenBlocks(self.dense) if dim <= self.blocks else Diagonal()
 
 
 @dataclass(frozen=True)
@@ -257,7 +304,7 @@ _BY_NAME: dict[str, Structure] = {
 }
 
 
-def as_structures(structures: Any) -> tuple[Structure, Structure]:
+def as_structures(structures: object) -> tuple[Structure, Structure]:
     """Reads a `structures=` argument."""
     if not isinstance(structures, tuple | list) or len(structures) != 2:
         raise ValueError(
@@ -267,10 +314,10 @@ def as_structures(structures: Any) -> tuple[Structure, Structure]:
     return _as_structure(structures[0]), _as_structure(structures[1])
 
 
-def _as_structure(structure: Any) -> Structure:
+def _as_structure(structure: object) -> Structure:
     if isinstance(structure, Structure):
         return structure
     if isinstance(structure, type) and issubclass(structure, Structure):
         raise ValueError(f"structures takes instances: write {structure.__name__}()")
     checks.one_of("structure", structure, _BY_NAME)
-    return _BY_NAME[structure]
+    return _BY_NAME[str(structure)]

@@ -2,8 +2,8 @@
 
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,10 @@ from flax_extra.optimizer._singd._layers import (
 from flax_extra.optimizer._singd._structures import Structure, as_structures
 from flax_extra.optimizer._states import find_states
 
+KFACApprox: TypeAlias = Literal["expand", "reduce"]
+LossAverage: TypeAlias = Literal["batch", "batch+sequence"] | None
+Seen: TypeAlias = Mapping[Layer, Statistics]
+
 
 class Plan(NamedTuple):
     """What `value_and_grad` must know, before it runs, of the statistics that SINGD wants."""
@@ -30,9 +34,16 @@ class Plan(NamedTuple):
     layers: tuple[Layer, ...]
     layouts: tuple[tuple[str, Layout], ...]
     structures: _factors.Structures
-    kfac_approx: str
-    loss_average: str | None
-    always_refreshes: bool
+    kfac_approx: KFACApprox
+    loss_average: LossAverage
+    update_every: int | None  # None where it is not known at compile time.
+    is_scale_free: bool = (
+        False  # Whether the factors ignore the curvature's size, as in auto_singd.
+    )
+
+    @property
+    def always_refreshes(self) -> bool:
+        return self.update_every == 1
 
 
 @struct.dataclass
@@ -48,7 +59,7 @@ class SINGDState:
 
     count: jax.Array
     refreshes: jax.Array
-    factors: dict[str, Any]
+    factors: dict[str, _factors.Stored]
     plan: Plan = struct.field(pytree_node=False)
 
     @property
@@ -58,8 +69,12 @@ class SINGDState:
 
 
 def singd_loss_averages(opt_state: optax.OptState) -> set[str | None]:
-    """The `loss_average` of each SINGD in an optimizer, which says what it takes the loss for."""
-    return {state.plan.loss_average for state in find_states(opt_state, SINGDState)}
+    """The `loss_average` of each SINGD in an optimizer, which says what it takes the loss for.
+
+    `auto_singd` is left out, since its step is the same for a sum as for a mean.
+    """
+    plans = (state.plan for state in find_states(opt_state, SINGDState))
+    return {plan.loss_average for plan in plans if not plan.is_scale_free}
 
 
 def load_factors(state: SINGDState, layer: Layer, layout: Layout) -> _factors.Factors:
@@ -77,10 +92,10 @@ def singd(
     update_every: int = 10,
     lr_cov: optax.ScalarOrSchedule = 1e-2,
     structures: Sequence[str | Structure] = ("dense", "dense"),
-    kfac_approx: str = "expand",
-    loss_average: str | None = "batch",
+    kfac_approx: KFACApprox = "expand",
+    loss_average: LossAverage = "batch",
     kfac_like: bool = False,
-    normalize_lr_cov: bool = False,
+    normalize_lr_cov: _factors.Normalization = False,
     preconditioner_dtype: DTypeLike | None = None,
     kernel_axes: Mapping[str, tuple[int, int]] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -137,10 +152,10 @@ def scale_by_singd(
     update_every: int = 10,
     lr_cov: optax.ScalarOrSchedule = 1e-2,
     structures: Sequence[str | Structure] = ("dense", "dense"),
-    kfac_approx: str = "expand",
-    loss_average: str | None = "batch",
+    kfac_approx: KFACApprox = "expand",
+    loss_average: LossAverage = "batch",
     kfac_like: bool = False,
-    normalize_lr_cov: bool = False,
+    normalize_lr_cov: _factors.Normalization = False,
     preconditioner_dtype: DTypeLike | None = None,
     kernel_axes: Mapping[str, tuple[int, int]] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -162,61 +177,88 @@ def scale_by_singd(
             each token, or `None` for a sum.
         kfac_like: Learn each factor on its own and without momentum, as KFAC would.
         normalize_lr_cov: Limit each step of a factor, which allows a larger `lr_cov`.
+            `"spectral"` limits its spectral norm, so that with `lr_cov` below 1 no step
+            overshoots. `True` limits its largest entry, as the authors' package does.
         preconditioner_dtype: The type that the factors are stored in. By default it is the
             kernel's, and float32 at least.
         kernel_axes: By a kernel's path, how many of its leading axes are stacked layers, and how
             many after those are inputs. It saves memory where the shapes alone do not tell.
     """
+    if update_every is None:
+        checks.whole_number("update_every", update_every)
+    checks.one_of("normalize_lr_cov", normalize_lr_cov, (False, True, "spectral"))
     _ranges.non_negative("damping", damping)
     _ranges.fraction("alpha1", alpha1)
     _ranges.rate("lr_cov", lr_cov)
-    checks.one_of("kfac_approx", kfac_approx, ("expand", "reduce"))
-    checks.one_of("loss_average", loss_average, ("batch", "batch+sequence", None))
-    always = _is_every_step(update_every)
-    pair = as_structures(structures)
-    if preconditioner_dtype is not None:
-        preconditioner_dtype = checks.floating_dtype("preconditioner_dtype", preconditioner_dtype)
-
+    plan = blank_plan(as_structures(structures), kfac_approx, loss_average, update_every)
+    dtype = storage_dtype(preconditioner_dtype)
     warn_of_others = functools.cache(_warn_of_others)  # A loop may call `init` several times.
 
     def init(params: optax.Params) -> SINGDState:
         leaves = leaves_by_name(params)
-        layers = tuple(find_layers(leaves))
-        layouts = _declared_layouts(kernel_axes or {}, layers)
-        factors = {}
-        for layer in layers:
-            dtype = jnp.promote_types(leaves[layer.name].dtype, jnp.float32)
-            dtype = dtype if preconditioner_dtype is None else jnp.dtype(preconditioner_dtype)
-            factors[layer.name] = _factors.allocate(layer, layouts.get(layer.name), pair, dtype)
-        warn_of_others(_others(leaves, layers))
-        plan = Plan(layers, tuple(layouts.items()), pair, kfac_approx, loss_average, always)
-        return SINGDState(jnp.zeros((), jnp.int32), jnp.array(True), factors, plan)
+        state = initial_state(plan, leaves, find_layers(leaves), kernel_axes, dtype)
+        warn_of_others(_others(leaves, state.plan.layers))
+        return state
 
     def update(
         updates: optax.Updates,
         state: SINGDState,
-        params: Any = None,
+        params: optax.Params | None = None,
         *,
         curvature: Curvature | None = None,
-        **extra_args: Any,
+        **extra_args: object,
     ) -> tuple[optax.Updates, SINGDState]:
-        seen = _own_statistics(state, curvature)
+        seen = own_statistics(state, curvature)
         rate = lr_cov(state.count) if callable(lr_cov) else lr_cov
         averaged = loss_average is not None
         rates = _factors.Rates(damping, alpha1, rate, kfac_like, normalize_lr_cov, averaged)
-        factors = _refreshed(state, seen, rates)
+        factors = refreshed(state, seen, rates)
         count = optax.safe_increment(state.count)
         state = SINGDState(count, count % update_every == 0, factors, state.plan)
-        return _preconditioned(updates, state, seen), state
+        grads = leaves_by_name(updates)
+        grads |= preconditioned(grads, state, seen, _factors.precondition)
+        return jax.tree.unflatten(jax.tree.structure(updates), list(grads.values())), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _is_every_step(update_every: Any) -> bool:
+def blank_plan(
+    structures: _factors.Structures,
+    kfac_approx: KFACApprox,
+    loss_average: LossAverage,
+    update_every: object,
+) -> Plan:
+    """Checks the options of a plan that has no layers yet."""
+    checks.one_of("kfac_approx", kfac_approx, ("expand", "reduce"))
+    checks.one_of("loss_average", loss_average, ("batch", "batch+sequence", None))
     if isinstance(update_every, jax.Array):  # It was injected, and may change from step to step.
         _ranges.check("update_every", update_every, "of at least 1", lambda steps: steps >= 1)
-        return False
-    return checks.whole_number("update_every", update_every) == 1
+        return Plan((), (), structures, kfac_approx, loss_average, None)
+    interval = None if update_every is None else checks.whole_number("update_every", update_every)
+    return Plan((), (), structures, kfac_approx, loss_average, interval)
+
+
+def storage_dtype(preconditioner_dtype: DTypeLike | None) -> DTypeLike | None:
+    if preconditioner_dtype is None:
+        return None
+    return checks.floating_dtype("preconditioner_dtype", preconditioner_dtype)
+
+
+def initial_state(
+    plan: Plan,
+    leaves: Mapping[str, jax.Array],
+    layers: Sequence[Layer],
+    kernel_axes: Mapping[str, tuple[int, int]] | None,
+    dtype: DTypeLike | None,
+) -> SINGDState:
+    layouts, factors = _declared_layouts(kernel_axes or {}, layers), {}
+    for layer in layers:
+        own = jnp.result_type(leaves[layer.name], jnp.float32) if dtype is None else dtype
+        factors[layer.name] = _factors.allocate(
+            layer, layouts.get(layer.name), plan.structures, own
+        )
+    plan = plan._replace(layers=tuple(layers), layouts=tuple(layouts.items()))
+    return SINGDState(jnp.zeros((), jnp.int32), jnp.array(True), factors, plan)
 
 
 def _declared_layouts(
@@ -231,7 +273,7 @@ def _declared_layouts(
     return layouts
 
 
-def _others(leaves: Mapping[str, Any], layers: Sequence[Layer]) -> tuple[str, ...]:
+def _others(leaves: Mapping[str, jax.Array], layers: Sequence[Layer]) -> tuple[str, ...]:
     covered = {name for layer in layers for name in (layer.name, layer.bias)}
     return tuple(name or "an array without a name" for name in leaves if name not in covered)
 
@@ -246,7 +288,7 @@ def _warn_of_others(others: tuple[str, ...]) -> None:
         )
 
 
-def _own_statistics(state: SINGDState, curvature: Curvature | None) -> dict[Layer, Statistics]:
+def own_statistics(state: SINGDState, curvature: Curvature | None) -> dict[Layer, Statistics]:
     layers = state.plan.layers
     if layers and not (isinstance(curvature, Mapping) and state.factors.keys() <= curvature.keys()):
         raise ValueError(
@@ -257,15 +299,15 @@ def _own_statistics(state: SINGDState, curvature: Curvature | None) -> dict[Laye
     return {layer: found for layer in layers if curvature and (found := curvature[layer.name])}
 
 
-def _refreshed(
-    state: SINGDState, seen: Mapping[Layer, Statistics], rates: _factors.Rates
-) -> dict[str, Any]:
-    def refresh_all() -> dict[str, Any]:
+def refreshed(state: SINGDState, seen: Seen, rates: _factors.Rates) -> dict[str, _factors.Stored]:
+    refresh = _factors.refresh_scale_free if state.plan.is_scale_free else _factors.refresh
+
+    def refresh_all() -> dict[str, _factors.Stored]:
         stored = dict(state.factors)
         for layer, statistics in seen.items():
             layout = statistics.layout
             old, dims = load_factors(state, layer, layout), layout.sizes(layer)[1:]
-            step = functools.partial(_factors.refresh, state.plan.structures, dims, rates)
+            step = functools.partial(refresh, state.plan.structures, dims, rates)
             new = _factors.over_stack(step, layout.n_stacked)(old, statistics)
             stored[layer.name] = _factors.store(new, like=stored[layer.name])
         return stored
@@ -273,15 +315,20 @@ def _refreshed(
     return _factors.when(state.is_refreshing, refresh_all, lambda: state.factors)
 
 
-def _preconditioned(updates: Any, state: SINGDState, seen: Mapping[Layer, Statistics]) -> Any:
-    grads = leaves_by_name(updates)
-    precondition = functools.partial(_factors.precondition, state.plan.structures)
+def preconditioned(
+    grads: Mapping[str, jax.Array],
+    state: SINGDState,
+    seen: Seen,
+    precondition: Callable[..., list[jax.Array]],
+) -> dict[str, jax.Array]:
+    """The kernels and biases of the layers that were seen, each layer through `precondition`."""
+    one_layer, found = functools.partial(precondition, state.plan.structures), {}
     for layer, statistics in seen.items():
         layout = statistics.layout
         factors = load_factors(state, layer, layout)
         rows = layout.to_rows(layer, grads)
         rows = optax.tree.cast(rows, jnp.result_type(*rows, *jax.tree.leaves(factors)))
-        rows = _factors.over_stack(precondition, layout.n_stacked)(factors, rows)
+        rows = _factors.over_stack(one_layer, layout.n_stacked)(factors, rows)
         for name, grad in layout.from_rows(layer, rows).items():
-            grads[name] = grad.astype(grads[name].dtype)
-    return jax.tree.unflatten(jax.tree.structure(updates), list(grads.values()))
+            found[name] = grad.astype(grads[name].dtype)
+    return found
