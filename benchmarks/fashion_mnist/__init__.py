@@ -1,1 +1,0 @@
-"""SINGD against AdamW on Fashion-MNIST."""

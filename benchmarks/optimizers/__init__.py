@@ -1,0 +1,1 @@
+"""AdamW, Muon and `auto_singd` on real data: a race, and a count of the runs that diverge."""
