@@ -1,15 +1,19 @@
 """Turns batches as people bring them into the one form that the loops use."""
 
-from collections.abc import Iterable
-from typing import Any
+import dataclasses
+import zlib
+from collections.abc import Iterable, Mapping
 
 import jax
 import numpy as np
+from jax.tree_util import KeyPath, keystr
 
 from flax_extra._internal.batch import Batch, Unsplit, is_unsplit, row_arrays
+from flax_extra.data._frames import frame_values, is_frame, is_text_column
 from flax_extra.typing import PyTree
 
 _READY_DTYPES = frozenset(map(np.dtype, ("float32", "int32", "uint8")))
+_MOST_NAMES = 4
 
 
 def unsplit(tree: PyTree) -> PyTree:
@@ -17,6 +21,7 @@ def unsplit(tree: PyTree) -> PyTree:
 
     Every device and micro-batch gets all of `tree`, and the model gets it without the mark. It
     may be an argument or stand inside one. A batch with nothing else counts as one example.
+    With several processes, each must give the same values.
 
     >>> from flax_extra.data import ArrayData
     >>> data = ArrayData((np.ones((4, 2)), unsplit(np.eye(3))), (), batch_size=2)
@@ -34,16 +39,22 @@ def check_iterable(data: object) -> None:
     raise ValueError(f"data must yield (inputs, targets) batches, but got {data!r}: {fix}")
 
 
-def as_batch(raw: Any, number: int) -> Batch:
+def as_batch(raw: PyTree, number: int) -> Batch:
     """Returns a batch that owns its memory, in JAX's dtypes. `number` names it in errors."""
     try:
-        inputs, targets = _sides(raw)
-        if _is_ready(inputs) and _is_ready(targets) and len(inputs) == len(targets):
-            return Batch(inputs.copy(), targets.copy())
+        inputs, targets = raw if type(raw) is tuple and len(raw) == 2 else _sides(raw)
+        # The usual case comes at every step, so it makes no Python call.
+        is_plain = type(inputs) is type(targets) is np.ndarray and inputs.ndim and targets.ndim
+        if is_plain and len(inputs) == len(targets) != 0:
+            inputs = inputs.copy() if inputs.dtype in _READY_DTYPES else _for_jax(inputs)
+            targets = targets.copy() if targets.dtype in _READY_DTYPES else _for_jax(targets)
+            return tuple.__new__(Batch, (inputs, targets))
         batch = Batch(as_side(inputs), as_side(targets))
-        count_rows(*batch)
+        n_rows = count_rows(*batch)
     except ValueError as error:
         raise ValueError(f"batch {number}: {error}") from None
+    if not n_rows and jax.process_count() == 1:  # One process's share of a batch may be empty.
+        raise ValueError(f"batch {number} is empty: its arrays have 0 rows; leave it out")
     return batch
 
 
@@ -54,34 +65,61 @@ def as_side(side: PyTree) -> PyTree:
     return jax.tree.map(_for_jax, as_arrays(side))
 
 
-def as_arrays(tree: Any) -> Any:
-    """Turns the tensors, frames and lists of numbers in a pytree into arrays."""
-    return jax.tree.map(_as_array, tree, is_leaf=_is_list_of_numbers)
+def as_arrays(tree: PyTree, *, keep_text: bool = False) -> PyTree:
+    """Turns the tensors, frames and lists of numbers in a pytree into arrays.
+
+    `keep_text` lets a lone column of text or dates through, for the user's own code to encode.
+    """
+
+    def convert(leaf: PyTree) -> PyTree:
+        return np.asarray(leaf) if keep_text and is_text_column(leaf) else _as_array(leaf)
+
+    return jax.tree.map(convert, tree, is_leaf=_is_list_of_numbers)
 
 
-def count_rows(inputs: Any, targets: Any) -> int:
+def count_rows(inputs: PyTree, targets: PyTree) -> int:
     """Returns the length that all the arrays share, or raises."""
-    sizes = set(map(len, row_arrays((inputs, targets))))
-    if not sizes and any(map(is_unsplit, jax.tree.leaves((inputs, targets), is_leaf=is_unsplit))):
-        return 1
+    arrays = row_arrays((inputs, targets))
+    sizes = set(map(len, arrays))
+    if len(sizes) > 1 and any(map(is_global, arrays)):  # The rest are this process's share.
+        sizes = {len(array) for array in arrays if not is_global(array)}
     if len(sizes) == 1:
-        return int(sizes.pop())
-    of_inputs, of_targets = (
-        " and ".join(dict.fromkeys(str(len(leaf)) for leaf in row_arrays(side)))
-        for side in (inputs, targets)
-    )
-    found = f"inputs have {of_inputs or 'no'} rows"
-    if of_targets:
-        found += f" but targets have {of_targets}"
-    raise ValueError(f"{found}: axis 0 of every array must have one row for each example")
-
-
-def _sides(raw: Any) -> tuple[Any, Any]:
-    if not isinstance(raw, (tuple, list)):
+        return sizes.pop()
+    if arrays:
         raise ValueError(
-            f"expected (inputs, targets) but got one {type(raw).__name__}: yield pairs, "
-            "with () for no targets, or cut whole arrays into batches with ArrayData"
+            f"{_describe_lengths(inputs, targets)}: axis 0 of every array must have one row for "
+            "each example. Wrap what has no example axis, such as a graph or a shared mask, in "
+            "flax_extra.data.unsplit(...)"
         )
+    if any(map(is_unsplit, jax.tree.leaves((inputs, targets), is_leaf=is_unsplit))):
+        return 1
+    raise ValueError(
+        "inputs have no rows: axis 0 of every array must have one row for each example"
+    )
+
+
+def is_global(leaf: PyTree) -> bool:
+    """Whether `leaf` is one array that spans the devices of several processes."""
+    return type(leaf) is not np.ndarray and not getattr(leaf, "is_fully_addressable", True)
+
+
+def checksum(tree: PyTree) -> int:
+    """Returns a checksum of the values that this process holds whole."""
+    total = 0
+    for leaf in jax.tree.leaves(tree):
+        if not is_global(leaf):
+            is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+            values = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+            total = zlib.crc32(values.tobytes(), total)
+    return total
+
+
+def _sides(raw: PyTree) -> tuple[PyTree, PyTree]:
+    if not isinstance(raw, (tuple, list)):
+        fix = "yield pairs, with () for no targets, or cut whole arrays into batches with ArrayData"
+        if isinstance(raw, Mapping):
+            fix = "yield (batch, ()) to give the model all of it, or (batch, batch['label'])"
+        raise ValueError(f"expected (inputs, targets) but got one {type(raw).__name__}: {fix}")
     if len(raw) not in (1, 2):
         raise ValueError(
             f"expected (inputs, targets) but got {len(raw)} items: "
@@ -90,33 +128,48 @@ def _sides(raw: Any) -> tuple[Any, Any]:
     return raw[0], raw[1] if len(raw) == 2 else ()
 
 
-def _is_ready(side: Any) -> bool:
-    """Spots the usual case quickly, as this runs at every step."""
-    return type(side) is np.ndarray and side.dtype in _READY_DTYPES and side.ndim > 0
+def _describe_lengths(inputs: PyTree, targets: PyTree) -> str:
+    """Says which arrays have which length, as in "inputs.nodes has 5 rows but targets have 2"."""
+    names: dict[int, list[str]] = {}
+    for side, tree in ("inputs", inputs), ("targets", targets):
+        leaves: list[tuple[KeyPath, PyTree]] = jax.tree.leaves_with_path(tree, is_leaf=is_unsplit)
+        for path, leaf in leaves:
+            if row_arrays(leaf):
+                names.setdefault(len(leaf), []).append(side + keystr(path))
+    clauses = []
+    for length, group in names.items():
+        verb = "have" if len(group) > 1 or group[0] in ("inputs", "targets") else "has"
+        more = f" and {len(group) - _MOST_NAMES} more" if len(group) > _MOST_NAMES else ""
+        clauses.append(f"{', '.join(group[:_MOST_NAMES])}{more} {verb} {length}")
+    return f"{clauses[0]} rows but {' and '.join(clauses[1:])}"
 
 
-def _is_list_of_numbers(node: Any) -> bool:
+def _is_list_of_numbers(node: PyTree) -> bool:
     if type(node) is not list or not node:
         return False
     return all(np.isscalar(item) or _is_list_of_numbers(item) for item in node)
 
 
-def _as_array(leaf: Any) -> Any:
-    if isinstance(leaf, jax.Array):
+def _as_array(leaf: PyTree) -> PyTree:
+    if type(leaf) is np.ndarray or isinstance(leaf, jax.Array):
         return leaf
+    if isinstance(leaf, Mapping):  # One that JAX does not know, such as a tokenizer's output.
+        return as_arrays(dict(leaf))
+    if is_frame(leaf):
+        return frame_values(leaf)
     if hasattr(leaf, "detach"):  # A torch tensor; NumPy cannot view its bfloat16.
         leaf = leaf.detach().cpu()
         leaf = leaf.float() if "bfloat16" in str(leaf.dtype) else leaf
     array = np.asarray(leaf)
-    if array.dtype == object and hasattr(leaf, "to_numpy"):  # A frame of mixed column types.
-        try:
-            return leaf.to_numpy(dtype=float, na_value=np.nan)
-        except (TypeError, ValueError):
-            return array
+    if array.dtype == object and dataclasses.is_dataclass(leaf):
+        raise ValueError(
+            f"found a {type(leaf).__name__}, a dataclass that JAX cannot look into: decorate its "
+            "class with @jax.tree_util.register_dataclass, or use a dict or a NamedTuple"
+        )
     return array
 
 
-def _for_jax(array: Any) -> Any:
+def _for_jax(array: PyTree) -> PyTree:
     if isinstance(array, jax.Array):
         return array
     if array.dtype.kind in "OUSMm":

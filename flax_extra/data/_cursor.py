@@ -1,136 +1,130 @@
-"""Hands the loop its batches, epoch after epoch, and knows where a checkpoint stands in them.
+"""Hands a loop its batches, epoch after epoch, and knows where a checkpoint stands in them.
 
 There is no thread. Steps run on the devices while the host fetches, which overlaps the two and
 keeps the loader's errors, and its use of global random state, where the user expects them.
 """
 
-import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import jax
 
-from flax_extra._internal.batch import Batch
+from flax_extra._internal.interruption import TERMINATED
 from flax_extra._internal.json_values import decode, encode
-from flax_extra._internal.processes import StopRequest, gather_bytes
-from flax_extra.data._shares import BatchReader
-from flax_extra.data._source import Source
+from flax_extra._internal.processes import StopRequest, gather_bytes, on_every
+from flax_extra.data._position import own_position
+from flax_extra.data._reader import Fetched, Reader
+from flax_extra.data._shares import Shares
 from flax_extra.sharding import Placement
 from flax_extra.state import Checkpoint
+from flax_extra.typing import Data, PyTree
 
 
-class Fetched(NamedTuple):
-    batch: Batch
-    epoch: int
+class _NeverStop:
+    requested = agreed = False
+
+    def agree(self) -> None:
+        """No process ever asks, so this is never called."""
 
 
 class Cursor:
-    """Batches from a `Source`, with at most one fetched ahead."""
+    """The position in the data. With several processes, all make the same calls in one order.
+
+    Args:
+        data: Yields this process's batches, or its shares of them.
+        placement: Where the rows of a batch go.
+        wait_for_devices: Returns when the devices are idle. Joining uneven shares needs that.
+        stop: Once it is requested the data is not touched again, as its workers may be dead.
+        announce: Prints a notice.
+    """
 
     def __init__(
         self,
-        data: Any,
+        data: Data,
         placement: Placement,
         *,
         wait_for_devices: Callable[[], None],
         stop: StopRequest | None = None,
         announce: Callable[[str], None] = print,
     ) -> None:
-        self._source, self._announce = Source(data), announce
-        self._reader = BatchReader(placement, wait_for_devices, stop)
-        self._ahead: Fetched | None = None
-        self._error: BaseException | None = None
-        self._position: dict[str, Any] | None = None  # After the last batch taken, if known.
+        self._stop: StopRequest = stop or _NeverStop()
+        self._reader = Reader(data, self._stop, announce)
+        self._shares: Shares | None = None
+        if jax.process_count() > 1:
+            self._shares = Shares(self._reader, placement, wait_for_devices, self._stop)
 
-    def seek(self, stored: Checkpoint, *, skip: bool) -> None:
-        position = _own_position(stored)
-        if not self._source.restore(position) and skip:
-            self._source.n_owed = position["n_used"]
+    def seek(self, checkpoint: Checkpoint, *, skip: bool) -> None:
+        """Goes to the position after a checkpoint's step, forward or back.
+
+        Data without a state stays where it is unless `skip` is true. It is advanced later, by
+        `pass_over_used` or the next fetch.
+
+        Raises:
+            ValueError: If the data cannot go back. Nothing has changed then.
+        """
+        reader, target = self._reader, own_position(checkpoint.data_state, checkpoint.step)
+
+        def has_to_move() -> bool:
+            if (self._shares or reader).position().is_same(target):
+                return False
+            return skip or reader.can_restore(target)
+
+        if not any(on_every(has_to_move)):
+            return
+        if skip:
+            on_every(lambda: reader.check_reachable(target))
+        if self._shares is not None:
+            self._shares.forget()
+        on_every(lambda: reader.go_to(target, skip=skip))
 
     def sample(self, number: int) -> Fetched | None:
-        """Returns some batch without using it up, and without skipping any."""
-        self._remember_position()
-        self._ahead = self._fetch(number, may_restart=self._source.n_used > 0)
-        return self._ahead
+        """Returns some batch without using it up, and without skipping any.
 
-    def take(self, number: int, *, may_restart: bool) -> Fetched | None:
-        """Returns the batch for step `number`, or `None` if the data has run out."""
-        if self._ahead is None and self._error is None and not self._source.n_owed:
-            fetched = self._fetch(number, may_restart=may_restart)  # The usual case.
-        elif not self.has_more(number, may_restart=may_restart):
-            return None
-        elif self._error is not None:
-            error, self._error = self._error, None
-            raise error
-        else:
-            fetched, self._ahead = self._ahead, None
-        if fetched is not None:
-            self._position = None
+        Raises:
+            SystemExit: If SIGTERM cut the data off. Nothing has been trained that could be lost.
+        """
+        fetched = (self._shares or self._reader).sample(number)
+        if fetched is None and self._stop.agreed:
+            raise SystemExit(TERMINATED)
         return fetched
 
+    def take(self, number: int, *, may_restart: bool) -> Fetched | None:
+        """Returns the batch for step `number`, or `None` at the end of the data or on a stop."""
+        if self._shares is not None:
+            return self._shares.take(number, may_restart)
+        if self._stop.requested and not self._reader.has_batch_ready:
+            return None
+        return self._reader.take(number, may_restart)
+
     def has_more(self, number: int, *, may_restart: bool) -> bool:
-        """Looks ahead. An error waits for `take`, so that it costs no finished step."""
-        self.pass_over_used()
-        if self._ahead is None and self._error is None:
-            self._remember_position()
-            try:
-                self._ahead = self._fetch(number, may_restart=may_restart)
-            except (Exception, KeyboardInterrupt) as error:
-                self._error = error
-        if self._ahead is None:
-            return self._error is not None
-        return may_restart or self._ahead.epoch == self._remember_position()["epoch"]
+        """Looks ahead. An error waits for `take`, so that it costs no finished step.
+
+        On a stop the answer is true, since the data is not asked.
+        """
+        source = self._shares or self._reader
+        source.position()  # The loader's state must be taken before it moves on.
+        return self._stop.agreed or source.look_ahead(number, may_restart) or self._stop.agreed
+
+    def allow_reading_to(self, number: int) -> None:
+        """Lets several processes read ahead as far as step `number`, and so meet less often."""
+        if self._shares is not None:
+            self._shares.allow_reading_to(number)
 
     def pass_over_used(self) -> None:
         """Moves data without a state past the batches that the stored run trained on."""
-        if self._source.n_owed:
-            self._ahead = self._position = None
-            self._source.pass_over_owed(self._announce)
+        on_every(self._reader.catch_up)
 
-    def data_state(self) -> Any:
+    def data_state(self) -> PyTree:
         """The position after the last batch taken; a list of them where the processes differ."""
-        position = self._remember_position()
-        if jax.process_count() == 1:
-            return position
+        if self._shares is None:
+            return self._reader.position().as_data_state()
+        position = self._shares.position().as_data_state()
         messages = gather_bytes(encode(position))
         return position if len(set(messages)) == 1 else [decode(message) for message in messages]
 
     def release(self, *, workers_too: bool) -> None:
-        """Lets a loader's threads end. Taking another batch opens it again."""
-        if self._source.is_open and not self._source.n_owed:
-            position = self._remember_position()
-            if self._source.release(position, workers_too=workers_too):
-                self._ahead = self._error = None  # That batch is fetched again.
+        """Lets a loader's threads end. Taking another batch opens it again.
 
-    def _remember_position(self) -> dict[str, Any]:
-        if self._position is None:
-            self._position = self._source.position()
-        return self._position
-
-    def _fetch(self, number: int, *, may_restart: bool) -> Fetched | None:
-        batch = self._reader.read(self._source.iterator, number)
-        if batch is None and may_restart:
-            self._remember_position()
-            self._source.begin_epoch()
-            batch = self._reader.read(self._source.iterator, number)
-            if batch is None:  # One-shot data.
-                self._source.epoch -= 1
-        if batch is None:
-            return None
-        self._source.count(self._reader.had_share)
-        return Fetched(batch, self._source.epoch)
-
-
-def _own_position(stored: Checkpoint) -> Any:
-    positions = stored.data_state
-    if not isinstance(positions, list):
-        is_ours = isinstance(positions, dict) and "n_used" in positions
-        return positions if is_ours else {"n_used": stored.step}
-    if len(positions) == jax.process_count():
-        return positions[jax.process_index()]
-    warnings.warn(
-        f"the checkpoint holds the data positions of {len(positions)} processes, but this run has "
-        f"{jax.process_count()}: treating the data as one without a state",
-        stacklevel=2,
-    )
-    return {"n_used": stored.step}
+        Without a state that means skipping, and perhaps a new shuffle, so a `DataLoader` keeps
+        its workers unless `workers_too` is true.
+        """
+        self._reader.release(workers_too=workers_too)

@@ -1,82 +1,286 @@
-"""Joins the shares that several processes feed into one batch."""
+"""Joins the shares that several processes feed into one batch.
 
+A process may dispatch a step only when it knows that all have a share of it, and of what shape.
+They tell each other on the host, for several steps at a time when steps are short.
+"""
+
+import time
 import zlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypedDict
 
 import jax
 import numpy as np
 
-from flax_extra._internal.batch import Batch
-from flax_extra._internal.processes import StopRequest, gather_numbers, gather_rows
-from flax_extra.data._convert import as_batch
+from flax_extra._internal.batch import Batch, row_arrays
+from flax_extra._internal.processes import (
+    StopRequest,
+    describe_error,
+    error_of_peer,
+    gather_json,
+    gather_rows,
+    on_every,
+)
+from flax_extra.data._convert import checksum, is_global
+from flax_extra.data._position import Position
+from flax_extra.data._reader import Fetched, Reader
 from flax_extra.sharding import Placement
 
-_END = object()
+# The processes meet about this often, which is also how long a request to stop can go unheard.
+_MEETING_SECONDS = 0.1
+_MOST_BATCHES_AHEAD = 16
 
 
-class BatchReader:
-    """Reads batches, and keeps the processes in step while it does.
+class _Summary(TypedDict):
+    """What the other processes learn about a share."""
 
-    Each read is the one meeting of the processes in a step, so it also carries the stop request.
-    """
+    epoch: int
+    begins_epoch: bool
+    n_rows: int
+    form: int
+    error: list[str] | None
+
+
+class _Message(TypedDict):
+    shares: list[_Summary]
+    has_ended: bool
+    wants_to_stop: bool
+    window: int
+
+
+class _Share(NamedTuple):
+    content: Batch | Exception
+    position: Position
+    summary: _Summary
+
+
+class _Step(NamedTuple):
+    """This process's share of a step, and a summary of each process's. `None` has run out."""
+
+    own: _Share | None
+    summaries: list[_Summary | None]
+
+
+class Shares:
+    """The batches that this process has read ahead, and those that all have agreed on."""
 
     def __init__(
-        self, placement: Placement, wait_for_devices: Callable[[], None], stop: StopRequest | None
+        self,
+        reader: Reader,
+        placement: Placement,
+        wait_for_devices: Callable[[], None],
+        stop: StopRequest,
     ) -> None:
-        self._placement, self._wait_for_devices, self._stop = placement, wait_for_devices, stop
-        self._alone = jax.process_count() == 1
-        self._last_share: Batch | None = None
-        self.had_share = False  # Whether this process's own iterator gave to the last batch.
+        self._reader, self._placement = reader, placement
+        self._wait_for_devices, self._stop = wait_for_devices, stop
+        self._process = jax.process_index()
+        self._unsent: deque[_Share] = deque()
+        self._agreed: deque[_Step] = deque()
+        self._position = reader.position()  # After the last batch taken.
+        self._template: Batch | None = None  # Gives its shapes to the share of a process with none.
+        self._is_global = False
+        self._last_allowed, self._window = 0, 1
+        self._met_at, self._n_taken_since, self._seconds_per_step = time.perf_counter(), 0, 1.0
+        self._lies_in_place: dict[int, bool] = {}
 
-    def read(self, iterator: Iterator[Any], number: int) -> Batch | None:
-        """Returns the next whole batch, or `None` once every process has run out."""
-        raw = next(iterator, _END)
-        self.had_share = raw is not _END
-        batch = as_batch(raw, number) if self.had_share else None
-        if not self._alone:
-            batch = self._join(batch, number)
-        if batch is not None and not batch.n_rows:
-            raise ValueError(f"batch {number} is empty: its arrays have 0 rows; leave it out")
-        return batch
+    def allow_reading_to(self, number: int) -> None:
+        self._last_allowed = number
 
-    def _join(self, share: Batch | None, number: int) -> Batch | None:
-        if share is not None:
-            self._last_share = jax.tree.map(np.asarray, share)
-        elif self._last_share is not None:
-            self._last_share = self._last_share.map_rows(lambda rows: rows[:0])
-        local = self._last_share
-        n_rows = 0 if local is None else local.n_rows
-        # Two programs with collectives can start in either order, and then deadlock on CPUs.
-        self._wait_for_devices()
-        has_share, lengths, forms, stops = gather_numbers(
-            share is not None, n_rows, _form(local), bool(self._stop and self._stop.requested)
-        ).T
-        if self._stop and stops.any():
-            self._stop.agree()
-        if not has_share.any():
+    def take(self, number: int, may_restart: bool) -> Fetched | None:
+        if not self.look_ahead(number, may_restart):
             return None
-        if local is None or len(set(forms)) > 1:
+        own, summaries = self._agreed.popleft()
+        self._n_taken_since += 1
+        if own is not None:
+            self._position = own.position
+        batch = self._batch_of(own, summaries, number)
+        if self._agreed:  # One read for each step, so that the devices never wait for many.
+            self._read(number + 1, may_restart, at_most=1)
+        return Fetched(batch, next(summary["epoch"] for summary in summaries if summary))
+
+    def look_ahead(self, number: int, may_restart: bool) -> bool:
+        if not self._agreed and not self._stop.agreed:
+            self._meet(self._read(number, may_restart, at_most=self._window), may_restart)
+        return bool(self._agreed) and (may_restart or not _begins_epoch(self._agreed[0].summaries))
+
+    def sample(self, number: int) -> Fetched | None:
+        found: list[Fetched | None] = []
+        on_every(lambda: found.append(self._reader.sample(number)))
+        share = None if found[0] is None else found[0].batch
+        if share is not None:
+            self._note_template(share)
+        outcomes = gather_json([share is not None, self._stop.requested])
+        if any(wants_to_stop and not has_share for has_share, wants_to_stop in outcomes):
+            self._stop.agree()
+            return None
+        if not any(has_share for has_share, _ in outcomes):
+            return None
+        return Fetched(self._join_uneven(share, number), found[0].epoch if found[0] else 0)
+
+    def position(self, *, exact: bool = True) -> Position:
+        if self._unsent or any(step.own for step in self._agreed):
+            return self._position
+        self._position = self._reader.position(exact=exact)
+        return self._position
+
+    def forget(self) -> None:
+        """Drops what was read ahead, before the reader goes elsewhere."""
+        self._unsent.clear()
+        self._agreed.clear()
+        self._last_allowed = 0
+
+    def _read(self, number: int, may_restart: bool, *, at_most: int) -> bool:
+        """Reads shares from step `number` on, and tells whether the data has run out."""
+        if not self._agreed:
+            self.position(exact=False)
+        for _ in range(at_most):
+            ahead = number + len(self._agreed) + len(self._unsent)
+            if len(self._unsent) >= self._window or ahead > max(number, self._last_allowed):
+                break
+            if self._unsent and self._unsent[-1].summary["error"]:
+                break
+            # Making a global array can take a collective, which would wait for this process.
+            if self._stop.requested and not (self._is_global or self._reader.has_batch_ready):
+                break
+            try:
+                fetched = self._reader.take(ahead, may_restart)
+            except Exception as error:
+                self._unsent.append(self._share_of(error))
+            else:
+                if fetched is None:
+                    return not self._stop.requested
+                self._unsent.append(self._share_of(fetched.batch))
+        return False
+
+    def _share_of(self, content: Batch | Exception) -> _Share:
+        position = self._reader.position(exact=False)
+        epoch, _, n_used_in_epoch, _ = position.counts
+        summary = _Summary(epoch=epoch, begins_epoch=False, n_rows=0, form=0, error=None)
+        if isinstance(content, Exception):
+            summary["error"] = describe_error(content)
+        else:
+            summary["begins_epoch"] = epoch > 0 and n_used_in_epoch == 1
+            summary["n_rows"], summary["form"] = _n_local_rows(content), _form(content)
+        return _Share(content, position, summary)
+
+    def _meet(self, has_ended: bool, may_restart: bool) -> None:
+        summaries = [share.summary for share in self._unsent]
+        messages = gather_json(
+            _Message(
+                shares=summaries,
+                has_ended=has_ended,
+                wants_to_stop=self._stop.requested,
+                window=self._wanted_window(),
+            )
+        )
+        if any(message["wants_to_stop"] for message in messages):
+            self._stop.agree()
+        self._window = min(message["window"] for message in messages)
+        for step in _line_up(messages):
+            if _begins_epoch(step) and not may_restart:
+                break
+            own = self._unsent.popleft() if step[self._process] else None
+            self._agreed.append(_Step(own, step))
+
+    def _wanted_window(self) -> int:
+        now = time.perf_counter()
+        if self._n_taken_since:
+            # It falls slowly, as the first steps after a checkpoint are dispatched in no time.
+            measured = (now - self._met_at) / self._n_taken_since
+            self._seconds_per_step = max(measured, self._seconds_per_step / 2)
+        self._met_at, self._n_taken_since = now, 0
+        return max(1, min(int(_MEETING_SECONDS / self._seconds_per_step), _MOST_BATCHES_AHEAD))
+
+    def _batch_of(self, own: _Share | None, summaries: list[_Summary | None], number: int) -> Batch:
+        share = None if own is None else own.content
+        if isinstance(share, Exception):
+            raise share
+        for process, summary in enumerate(summaries):
+            if summary and summary["error"]:
+                raise error_of_peer(process, summary["error"])
+        if share is None:
+            return self._join_uneven(None, number)
+        self._note_template(share)
+        if len({summary and (summary["n_rows"], summary["form"]) for summary in summaries}) > 1:
+            return self._join_uneven(share, number)
+        return self._join(share, [_n_local_rows(share)] * len(summaries), number)
+
+    def _note_template(self, share: Batch) -> None:
+        self._template, self._is_global = share, any(map(is_global, jax.tree.leaves(share)))
+
+    def _join_uneven(self, share: Batch | None, number: int) -> Batch:
+        if share is None and self._template is not None and not self._is_global:
+            share = self._template.map_rows(lambda rows: np.asarray(rows)[:0])
+        outcomes = gather_json(None if share is None else [_n_local_rows(share), _form(share)])
+        if share is None or len({outcome and outcome[1] for outcome in outcomes}) > 1:
             raise ValueError(
                 f"batch {number}: the processes' shares differ in more than their rows: give all "
-                "the same arrays, dtypes and padding, and at least one batch each"
+                "the same arrays, dtypes and padding, the same values in scalars and unsplit "
+                "arrays, and at least one batch each"
             )
-        return self._assemble(local, lengths)
+        return self._join(share, [outcome[0] for outcome in outcomes if outcome], number)
 
-    def _assemble(self, local: Batch, lengths: Any) -> Batch:
-        total = int(lengths.sum())
+    def _join(self, share: Batch, lengths: Sequence[int], number: int) -> Batch:
+        arrays, total = row_arrays(share), sum(lengths)
+        if all(map(is_global, arrays)):
+            return share
         if not total:
-            return local
-        if len(set(lengths)) > 1 or not self._placement.divides(total):
-            return local.map_rows(lambda rows: np.concatenate(gather_rows(rows, lengths)))
+            raise ValueError(f"batch {number} is empty: its arrays have 0 rows; leave it out")
+        if wrong := [len(array) for array in arrays if is_global(array) and len(array) != total]:
+            raise ValueError(
+                f"batch {number}: a global array has {wrong[0]} rows, but the processes' shares "
+                f"of the other arrays add up to {total}: give every array one row for each example"
+            )
+        is_in_place = len(set(lengths)) == 1 and self._is_in_place(total, len(lengths))
+        if not is_in_place:
+            self._wait_for_devices()
         sharding = self._placement.by_rows()
-        return local.map_rows(lambda rows: jax.make_array_from_process_local_data(sharding, rows))
+
+        def join(rows: jax.Array) -> jax.Array | np.ndarray:
+            if is_global(rows):
+                return rows
+            if is_in_place:
+                return jax.make_array_from_process_local_data(sharding, np.asarray(rows))
+            return np.concatenate(gather_rows(np.asarray(rows), lengths))
+
+        return share.map_rows(join)
+
+    def _is_in_place(self, total: int, n_processes: int) -> bool:
+        """Whether each device's rows come from its own process. Not so on every mesh."""
+        if total not in self._lies_in_place:
+            length, fits = total // n_processes, self._placement.divides(total)
+            places = self._placement.by_rows().devices_indices_map((total,)) if fits else {}
+            spans = [(d.process_index, range(total)[rows]) for d, (rows,) in places.items()]
+            self._lies_in_place[total] = fits and all(
+                span[0] // length == span[-1] // length == process for process, span in spans
+            )
+        return self._lies_in_place[total]
 
 
-def _form(batch: Batch | None) -> int:
+def _line_up(messages: list[_Message]) -> Iterator[list[_Summary | None]]:
+    """Yields the processes' shares of each step, for as long as all of them are known."""
+    queues = [deque(message["shares"]) for message in messages]
+    while any(queues) and all(q or m["has_ended"] for q, m in zip(queues, messages, strict=True)):
+        epoch = min(queue[0]["epoch"] for queue in queues if queue)
+        yield [q.popleft() if q and q[0]["epoch"] == epoch else None for q in queues]
+
+
+def _begins_epoch(summaries: list[_Summary | None]) -> bool:
+    return all(summary["begins_epoch"] for summary in summaries if summary)
+
+
+def _n_local_rows(share: Batch) -> int:
+    return next((len(array) for array in row_arrays(share) if not is_global(array)), 0)
+
+
+def _form(share: Batch) -> int:
     """A fingerprint of all that the processes' shares must have in common."""
+    split = {id(array) for array in row_arrays(share)}
     leaves = [
-        (leaf.shape[1:] if leaf.ndim else leaf.item(), str(leaf.dtype))
-        for leaf in jax.tree.leaves(batch)
+        (leaf.shape[1:], leaf.dtype.char, leaf.itemsize)
+        if id(leaf) in split and not is_global(leaf)
+        else (leaf.shape, checksum(leaf))
+        for leaf in jax.tree.leaves(share)
     ]
-    return zlib.crc32(repr(leaves).encode()) >> 1
+    return zlib.crc32(repr(leaves).encode())

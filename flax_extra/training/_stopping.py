@@ -4,14 +4,27 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import FrameType
 
 import jax
 
-_TERMINATED = 128 + signal.SIGTERM
+from flax_extra._internal.interruption import (
+    TERMINATED,
+    Interrupted,
+    interruptible_call,
+    is_stop_coming,
+)
+from flax_extra._internal.processes import has_preemption_notice
+
 _GRACE_SECONDS = 10.0
+# After SIGTERM, a fetch that is seen waiting twice, this far apart, is interrupted.
+_FETCH_SECONDS = 0.5
+# JAX looks at the flag that its own SIGTERM handler sets once a second.
+_NOTICE_SECONDS = 1.5
 
 
 class Stopper:
@@ -21,6 +34,8 @@ class Stopper:
         self.requested = self._agreed = False
         self._is_alone = jax.process_count() == 1
         self._interrupt: Callable[[], object] | None = None
+        self._stuck_fetch: FrameType | None = None
+        self._has_looked_for_notice = self._was_terminated = False
 
     @property
     def agreed(self) -> bool:
@@ -36,16 +51,19 @@ class Stopper:
         """Turns SIGTERM into `requested`, unless the user handles it."""
         owner: int | None = os.getpid()
 
-        def note(number: int, _: FrameType | None) -> None:
+        def note(number: int, frame: FrameType | None) -> None:
             if os.getpid() == owner:
-                self.requested = True
+                self._on_termination(frame)
                 return
             # A forked worker inherited this handler, and must still end when it is told to.
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
+        is_ours = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL and _on_main_thread()
         try:
-            with _handler(signal.SIGTERM, note, signal.getsignal(signal.SIGTERM) is signal.SIG_DFL):
+            with _handler(signal.SIGTERM, note, is_ours), self._excusing_workers(is_ours):
+                if is_ours:
+                    self._look_for_earlier_signal()
                 yield
         finally:
             owner = None
@@ -72,6 +90,7 @@ class Stopper:
             self.allow_interrupt()
 
     def allow_interrupt(self) -> None:
+        """Raises the `KeyboardInterrupt` that was held back, if there is one."""
         if self._interrupt is not None:
             interrupt, self._interrupt = self._interrupt, None
             interrupt()
@@ -79,7 +98,7 @@ class Stopper:
     def exit(self) -> None:
         """Ends the process as SIGTERM asked, unwinding the user's code on the way."""
         self.requested = self._agreed = False
-        raise SystemExit(_TERMINATED)
+        raise SystemExit(TERMINATED)
 
     def exit_soon(self) -> None:
         """As `exit`, where no exception can be raised: the user has left the loop.
@@ -87,16 +106,102 @@ class Stopper:
         The script gets a few seconds to close its stages and finish.
         """
         self.requested = self._agreed = False
+        if sys.is_finalizing():  # The script has already finished, and no thread can start.
+            _exit_now()
         threading.Thread(target=_exit_after_main_thread, name="flax_extra SIGTERM").start()
+
+    def _on_termination(self, frame: FrameType | None) -> None:
+        if self._stuck_fetch is not None and self._stuck_fetch is interruptible_call(frame):
+            self._stuck_fetch = None
+            raise Interrupted
+        if not self.requested:
+            self._request()
+            self._wrap_child_handler()  # A loader may have installed one since the loop began.
+
+    def _request(self) -> None:
+        if not self.requested:
+            self.requested = self._was_terminated = True
+            name = "flax_extra fetch watch"
+            threading.Thread(target=self._interrupt_stuck_fetches, name=name, daemon=True).start()
+
+    def _interrupt_stuck_fetches(self) -> None:
+        """Signals the main thread again if it waits for a loader, so that the handler can raise."""
+        main, earlier = threading.main_thread().ident or 0, None
+        while self.requested:
+            fetch = interruptible_call(sys._current_frames().get(main))
+            if (
+                fetch is not None
+                and fetch is earlier
+                and callable(signal.getsignal(signal.SIGTERM))
+            ):
+                self._stuck_fetch = fetch
+                signal.pthread_kill(main, signal.SIGTERM)
+            earlier = fetch
+            time.sleep(_FETCH_SECONDS)
+
+    def _look_for_earlier_signal(self) -> None:
+        """Takes over a SIGTERM that the handler of `jax.distributed` noted, and then ignored."""
+        if self._has_looked_for_notice or not jax.distributed.is_initialized():
+            return
+        self._has_looked_for_notice = True
+
+        def look(wait_seconds: float) -> None:
+            if has_preemption_notice(wait_seconds):
+                self._request()
+
+        look(0.05)
+        if not self.requested:
+            threading.Thread(target=look, args=[_NOTICE_SECONDS], name="flax_extra notice").start()
+
+    @contextmanager
+    def _excusing_workers(self, wanted: bool) -> Iterator[None]:
+        """Keeps the death of a loader's worker from raising, if SIGTERM is what killed it.
+
+        PyTorch's SIGCHLD handler raises wherever the main thread is, even in a save. After
+        SIGTERM the wrapper stays, since a background save outlasts the loop.
+        """
+        wrapper = self._wrap_child_handler() if wanted else None
+        try:
+            yield
+        finally:
+            if wrapper is not None and not self._was_terminated:
+                _restore(signal.SIGCHLD, wrapper, wrapper.handler)
+
+    def _wrap_child_handler(self) -> "_ChildHandler | None":
+        handler = signal.getsignal(signal.SIGCHLD) if hasattr(signal, "SIGCHLD") else None
+        if not callable(handler):
+            return None
+        wrapper = _ChildHandler(handler, lambda: self._was_terminated or is_stop_coming(self))
+        signal.signal(signal.SIGCHLD, wrapper)
+        return wrapper
+
+
+@dataclass(frozen=True, eq=False)
+class _ChildHandler:
+    """Runs a SIGCHLD handler, and drops its error if that is excused."""
+
+    handler: Callable[[int, FrameType | None], object]
+    is_excused: Callable[[], bool]
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        try:
+            self.handler(number, frame)
+        except RuntimeError:
+            if not self.is_excused():
+                raise
 
 
 def _exit_after_main_thread() -> None:
     threading.main_thread().join(_GRACE_SECONDS)
+    _exit_now()
+
+
+def _exit_now() -> None:
     try:
         sys.stdout.flush()
         sys.stderr.flush()
     finally:
-        os._exit(_TERMINATED)
+        os._exit(TERMINATED)
 
 
 @contextmanager
@@ -108,9 +213,14 @@ def _handler(number: int, handler: Callable[..., None], wanted: bool) -> Iterato
     try:
         yield
     finally:
-        # The user may have installed a handler meanwhile, and any thread may finalise a generator.
-        if signal.getsignal(number) is handler and _on_main_thread():
-            signal.signal(number, previous)
+        _restore(number, handler, previous)
+
+
+def _restore(number: int, ours: object, previous: Callable[..., object] | int | None) -> None:
+    # A generator may be finalised on any thread, or at exit, when `signal` no longer works. The
+    # user may also have installed a handler meanwhile.
+    if not sys.is_finalizing() and _on_main_thread() and signal.getsignal(number) is ours:
+        signal.signal(number, previous)
 
 
 def _on_main_thread() -> bool:

@@ -1,4 +1,6 @@
 import gzip
+import struct
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -33,6 +35,9 @@ def test_idx_of_every_type_whatever_the_name(tmp_path, dtype, pack):
         (GOOD[:9], "truncated inside"),
         (GOOD[:-1], "truncated: .* 24 bytes .* but 23"),
         (GOOD + b"\0", "too long"),
+        (b"\0\0\x08\x02" + b"\xff" * 8, "too large.*8 GiB"),
+        (b"\0\0\x08\x03" + bytes(4) + b"\xff" * 8, "too large"),
+        (b"\0\0\x08\x21" + b"\0\0\0\x01" * 33 + b"\0", "too large.*32 axes"),
         (gzip.compress(GOOD, mtime=0)[:-9], "truncated or damaged"),
     ],
 )
@@ -40,3 +45,15 @@ def test_bad_idx_files(tmp_path, content, message):
     (tmp_path / "bad").write_bytes(content)
     with pytest.raises(ValueError, match=f"bad is {message}"):
         read_idx(tmp_path / "bad")
+
+
+@pytest.mark.parametrize(("promised", "message"), [(2, "too long"), (2**31, "truncated")])
+def test_a_false_header_costs_no_memory(tmp_path, promised, message):
+    header = b"\0\0\x08\x01" + struct.pack(">I", promised)
+    (tmp_path / "bad.gz").write_bytes(gzip.compress(header + bytes(40_000_000), 1))
+    tracemalloc.start()
+    with pytest.raises(ValueError, match=message):
+        read_idx(tmp_path / "bad.gz")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 8_000_000
