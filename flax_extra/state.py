@@ -163,6 +163,8 @@ class Checkpoint:
         """Returns `metrics[group][name]`, or raises a `ValueError` that lists what there is."""
         if name in self.metrics.get(group, {}):
             return self.metrics[group][name]
+        if self.is_preempted and group in self.metrics and group != "train":
+            return math.nan  # A metric that returns a dict may not have shown its names yet.
         known = ", ".join(self.flat_metrics)
         raise ValueError(
             f"step {self.step} has no metric {group}/{name} (it has {known or 'none'}): "

@@ -8,8 +8,9 @@ import optax
 import pytest
 from flax import nnx
 
+from flax_extra._internal import memory
 from flax_extra._internal.jaxpr.flops import count_flops, without_tuned_paths
-from flax_extra.benchmark import Measurement, _fit, measure
+from flax_extra.benchmark import Measurement, measure
 from flax_extra.model import RNNLM, AlexNet
 from flax_extra.nnx import adapt
 from flax_extra.optimizer import singd
@@ -142,6 +143,6 @@ def test_mistakes(model, inputs, options, message):
 
 
 def test_temporaries_that_do_not_fit_are_refused_before_they_are_allocated(monkeypatch):
-    monkeypatch.setattr(_fit, "_capacity", lambda device: X.nbytes)
+    monkeypatch.setattr(memory, "capacity", lambda platform: X.nbytes)
     with pytest.raises(ValueError, match="the full path does not fit in memory"):
         measure(nn.Dense(1), X, devices=1)

@@ -24,6 +24,15 @@ def one_of(name: str, value: object, choices: Collection[object]) -> None:
         raise ValueError(f"unknown {name} {value!r}: choose one of {listed}")
 
 
+def check_optimizer(optimizer: object) -> None:
+    """Raises unless `optimizer` is an optax transformation."""
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise ValueError(
+            "optimizer must be an optax transformation, such as optax.adam(1e-3), "
+            f"but got {optimizer!r}"
+        )
+
+
 def floating_dtype(name: str, value: Any) -> np.dtype[Any]:
     """Returns the floating-point type that `value` names, or raises."""
     try:

@@ -2,12 +2,13 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 import jax
 
-T = TypeVar("T")
+from flax_extra.typing import PyTree
+
+Note = TypeVar("Note")
 
 # Two keep a device busy. Dozens deadlock emulated devices, and each delays a stop.
 _FEW = 2
@@ -15,30 +16,36 @@ _FEW = 2
 _MANY, _SHORT_WAIT_SECONDS = 6, 0.01
 
 
-class InFlight(Generic[T]):
+class InFlight(Generic[Note]):
     """Results that were dispatched and may not be ready, each with a note about it."""
 
     def __init__(self) -> None:
-        self._queue: deque[tuple[jax.Array, T]] = deque()
+        self._queue: deque[tuple[PyTree, Note]] = deque()
         self._limit = _FEW
+        # Processes must see each result at the same point, whatever their clocks say.
+        self._most = _MANY if jax.process_count() == 1 else _FEW
 
-    def add(self, result: jax.Array, note: T) -> None:
+    def add(self, result: PyTree, note: Note) -> bool:
+        """Adds a result, and tells whether it is time to call `finished`."""
         self._queue.append((result, note))
+        return len(self._queue) > self._limit
 
     def wait(self) -> None:
         """Waits until the devices are idle."""
-        for result, _ in self._queue:
-            result.block_until_ready()
+        jax.block_until_ready([result for result, _ in self._queue])
 
-    def finished(self, *, wait_for_all: bool = False) -> Iterator[tuple[jax.Array, T]]:
-        """If too many are in flight, waits until few are, and yields those that have finished."""
-        if wait_for_all:
-            self.wait()
-        elif len(self._queue) > self._limit:
-            started = time.perf_counter()
-            self._queue[-_FEW - 1][0].block_until_ready()
-            self._limit = _MANY if time.perf_counter() - started < _SHORT_WAIT_SECONDS else _FEW
-        else:
-            return
-        while len(self._queue) > (0 if wait_for_all else _FEW):
-            yield self._queue.popleft()
+    def finished(self) -> list[tuple[PyTree, Note]]:
+        """Waits until few results are in flight, and takes the others out."""
+        started = time.perf_counter()
+        done = [self._queue.popleft() for _ in range(len(self._queue) - _FEW)]
+        if done:
+            jax.block_until_ready(done[-1][0])
+        self._limit = self._most if time.perf_counter() - started < _SHORT_WAIT_SECONDS else _FEW
+        return done
+
+    def drained(self) -> list[tuple[PyTree, Note]]:
+        """Waits for every result, and takes them all out."""
+        self.wait()
+        done = list(self._queue)
+        self._queue.clear()
+        return done

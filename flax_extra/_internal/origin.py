@@ -4,7 +4,7 @@ import dataclasses
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import jax
 
@@ -20,6 +20,16 @@ class Loan:
     """Marks arrays that the loop lent to a checkpoint, and will donate to its next step."""
 
     has_ended: bool = False
+
+
+class Preemption(StopRequest, Protocol):
+    """A loop's request to stop.
+
+    Attributes:
+        is_delivered: Whether a checkpoint has been marked `is_preempted`, so the loop may exit.
+    """
+
+    is_delivered: bool
 
 
 class Work(NamedTuple):
@@ -48,14 +58,17 @@ class Origin:
         loan: Set under `donate_checkpoints=True`.
         stop: The live loop's request to stop, which lets a long stage end early.
         work: What the live loop trained on since its previous checkpoint.
+        is_repeat: Whether this step has been through all the stages before. A writer that has it
+            already does not save it again.
     """
 
     frozen: frozenset[str] = frozenset()
     trained_leaves: tuple[object, ...] = ()
     loop_state: Mapping[str, PyTree] = field(default_factory=dict)
     loan: Loan | None = None
-    stop: StopRequest | None = None
+    stop: Preemption | None = None
     work: Work | None = None
+    is_repeat: bool = False
 
     def has_trained(self, params: Params) -> bool:
         """Whether `params` holds the very arrays that the optimizer produced."""

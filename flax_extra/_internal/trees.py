@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from flax.core.meta import AxisMetadata
@@ -11,6 +11,7 @@ from flax.traverse_util import unflatten_dict
 
 from flax_extra.typing import Params, PyTree
 
+T = TypeVar("T")
 KeyPath = tuple[Any, ...]
 
 
@@ -61,10 +62,16 @@ def by_name(tree: PyTree) -> dict[str, jax.Array]:
     return {path_name(path): leaf for path, leaf in leaves(tree, ())}
 
 
-def with_leaves(tree: PyTree, named: Mapping[str, jax.Array]) -> PyTree:
+def with_leaves(tree: PyTree, named: Mapping[str, jax.typing.ArrayLike]) -> PyTree:
     """Returns `tree` with the leaves that `named` has in place of its own."""
     replaced = [named.get(path_name(path), leaf) for path, leaf in leaves(tree, ())]
     return jax.tree.unflatten(jax.tree.structure(tree), replaced)
+
+
+def nodes_of_type(tree: PyTree, kind: type[T]) -> list[T]:
+    """Returns the outermost nodes of type `kind` in `tree`, which may itself be one."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
 
 
 def without(params: Params, names: Collection[str]) -> Params:

@@ -3,7 +3,6 @@
 import dataclasses
 import statistics
 from dataclasses import dataclass
-from typing import Any
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,8 @@ class Measurement:
         batch_size: The number of examples in the batch.
         device: The kind of device.
         n_devices: How many devices shared the batch.
+        state_bytes: What each device holds of the variables and the optimizer's state.
+        batch_bytes: What each device holds of the batch.
     """
 
     forward_runs: tuple[float, ...]
@@ -34,6 +35,22 @@ class Measurement:
     batch_size: int
     device: str
     n_devices: int
+    state_bytes: int = 0
+    batch_bytes: int = 0
+
+    @property
+    def peak_bytes(self) -> int:
+        """The memory that a `TrainLoop` needs on each device.
+
+        During the steps the last checkpoint holds a copy of the state. At the next checkpoint
+        there are two copies, but no temporaries.
+        """
+        return 2 * self.state_bytes + max(self.state_bytes, self.temp_bytes) + self.batch_bytes
+
+    @property
+    def peak_bytes_with_donation(self) -> int:
+        """The memory that a `TrainLoop` with `donate_checkpoints=True` needs on each device."""
+        return self.state_bytes + self.temp_bytes + self.batch_bytes
 
     @property
     def forward_seconds(self) -> float:
@@ -60,10 +77,14 @@ class Measurement:
         """How many examples the full path trains on in a second."""
         return self.batch_size / self.full_seconds
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         """Returns the attributes and the properties, ready for `json.dumps`."""
         derived = [name for name, value in vars(Measurement).items() if isinstance(value, property)]
         return {name: getattr(self, name) for name in derived} | dataclasses.asdict(self)
+
+    def __repr__(self) -> str:
+        forward, full = _duration(self.forward_seconds), _duration(self.full_seconds)
+        return f"Measurement(forward={forward}, full={full}, n_params={self.n_params:,})"
 
     def __str__(self) -> str:
         rows = {
@@ -76,6 +97,8 @@ class Measurement:
             "Forward FLOPs": _rate(self.forward_flops, self.forward_seconds),
             "Full path FLOPs": _rate(self.flops, self.full_seconds),
             "Temporary memory": f"{self.temp_bytes / 1e6:,.2f} MB",
+            "Peak memory": f"{self.peak_bytes / 1e6:,.2f} MB a device, or "
+            f"{self.peak_bytes_with_donation / 1e6:,.2f} MB with donate_checkpoints=True",
         }
         return "\n".join(f"{name:18} {value}" for name, value in rows.items())
 

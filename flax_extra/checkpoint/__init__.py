@@ -8,6 +8,7 @@ from flax_extra.checkpoint._reader import (
     LowestCheckpointFileReader,
 )
 from flax_extra.checkpoint._reader import Reader as Reader
+from flax_extra.checkpoint._reader import Stored as Stored
 from flax_extra.checkpoint._reader import find_stored as find_stored
 from flax_extra.checkpoint._structure import conform as conform
 from flax_extra.checkpoint._writer import CheckpointFileWriter

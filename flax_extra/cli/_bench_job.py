@@ -12,15 +12,13 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import optax
 from flax import linen as nn
 from flax import nnx
 
 from flax_extra._internal.checks import whole_number
-from flax_extra.benchmark import measure
-from flax_extra.benchmark._fit import check_memory
+from flax_extra.benchmark import check_memory, measure
 from flax_extra.model import RNNLM, AlexNet
 from flax_extra.nnx import Adapter, adapt
 from flax_extra.optimizer import singd
@@ -85,7 +83,7 @@ def _inputs(job: _Job, args: argparse.Namespace) -> np.ndarray:
     dtype, random = np.dtype(args.input_dtype or job.dtype), np.random.default_rng(0)
     # It is held here, copied for JAX, and put on the device.
     n_bytes = 3 * math.prod(shape) * dtype.itemsize
-    check_memory(f"a batch of shape {list(shape)}", n_bytes, jax.devices("cpu")[0])
+    check_memory(f"a batch of shape {list(shape)}", n_bytes, "cpu")
     if dtype == np.float32:
         return random.random(shape, np.float32) * 2 - 1
     return random.integers(0, job.n_integers, shape, dtype)

@@ -1,5 +1,7 @@
 """Where each array lives on the devices. The loops use this package, and users need none of it."""
 
-from flax_extra.sharding._placement import STRATEGIES, Peers, Placement
+from flax_extra.sharding._mesh import STRATEGIES
+from flax_extra.sharding._peers import Peers
+from flax_extra.sharding._placement import Placement
 
 __all__ = ["STRATEGIES", "Peers", "Placement"]

@@ -1,176 +1,263 @@
-"""Where arrays live under each strategy, and how a batch's work is spread."""
+"""Puts arrays on a mesh, and spreads the work on a batch over it."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+import contextlib
+import functools
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import linen as nn
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from flax_extra._internal.batch import Batch
-from flax_extra._internal.checks import one_of
-from flax_extra.state import Layout
-from flax_extra.typing import Devices
+from flax_extra._internal.compiled import executable
+from flax_extra._internal.trees import by_name
+from flax_extra.sharding import _rules
+from flax_extra.sharding._mesh import resolve
+from flax_extra.sharding._peers import Peers
+from flax_extra.typing import Devices, Params, PyTree, Strategy, Variables
 
+S = TypeVar("S")
 T = TypeVar("T")
-
-STRATEGIES = ("jit", "pmap", "fsdp")
-
-
-class Peers(NamedTuple):
-    """The copies of a function that each work on a part of one batch."""
-
-    size: int = 1
-    axis_name: str | None = None
-
-    def sum(self, tree: T) -> T:
-        return tree if self.size == 1 else jax.lax.psum(tree, self.axis_name)
-
-    def mean(self, tree: T) -> T:
-        return tree if self.size == 1 else jax.lax.pmean(tree, self.axis_name)
-
-    def agree(self, value: jax.Array) -> Any:
-        """One value from the peers' own: the mean of floats, and the largest of others."""
-        if self.size == 1 or jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-            return value
-        if jnp.issubdtype(value.dtype, jnp.inexact):
-            return self.mean(value)
-        return jax.lax.pmax(value, self.axis_name)
-
-    def own_key(self, key: jax.Array) -> jax.Array:
-        if self.size == 1:
-            return key
-        return jax.random.fold_in(key, jax.lax.axis_index(self.axis_name))
 
 
 class Placement:
-    """Devices and a strategy."""
+    """A mesh, and the rule for each array on it. The strategies are presets of the rules."""
 
-    def __init__(self, devices: Devices, strategy: str, axis_name: str) -> None:
-        one_of("strategy", strategy, STRATEGIES)
-        self.layout = Layout(_resolve(devices), strategy, axis_name)
-        self._size = len(self.layout.devices)
-        # `jax.make_mesh` would give Explicit axes, under which `nn.Embed` raises.
-        self._mesh = Mesh(np.array(self.layout.devices), (axis_name,))
-        self.replicated = self._along(None)
+    def __init__(
+        self, devices: Devices, strategy: Strategy, axis_name: str | Sequence[str]
+    ) -> None:
+        self.layout, self._mesh, self._batch_axes = resolve(devices, strategy, axis_name)
+        self.devices = tuple(self._mesh.devices.flat)
+        self._axis_sizes = dict(self._mesh.shape)
+        self._n_batch_parts = math.prod(self._axis_sizes[axis] for axis in self._batch_axes)
+        self._is_users_mesh = isinstance(self.layout.devices, Mesh)
+        # The step is traced later, perhaps outside the block that set these.
+        self._logical_rules = nn.get_logical_axis_rules()
+        self.is_single_device = len(self.devices) == 1 and not self._is_users_mesh
 
     @property
     def is_cpu(self) -> bool:
-        return bool(self.layout.devices[0].platform == "cpu")
+        return bool(self.devices[0].platform == "cpu")
 
     @property
-    def batch_sharding(self) -> Sharding | None:
-        """What `jit` should assume of a batch; `None` where it depends on the batch."""
-        return self.replicated if self._size == 1 else None
+    def replicated(self) -> Sharding:
+        return self._sharding(())
 
     def divides(self, n_rows: int) -> bool:
-        return n_rows % self._size == 0
+        return n_rows % self._n_batch_parts == 0
 
-    def by_rows(self) -> Sharding:
-        return self._along(0)
+    def by_rows(self, axis: int = 0) -> Sharding:
+        return self._sharding((*[()] * axis, self._batch_axes))
 
-    def weight_shardings(self, tree: Any) -> Any:
-        """A sharding for each leaf of the parameters, or of the optimizer's state."""
-        return jax.tree.map(lambda leaf: self._along(self._axis_to_shard(leaf)), tree)
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Puts the user's mesh in scope, or else none. All tracing happens inside this."""
+        rules = nn.logical_axis_rules(self._logical_rules or nn.get_logical_axis_rules())
+        with jax.set_mesh(self._mesh if self._is_users_mesh else None), rules:
+            yield
 
-    def put(self, tree: T, shardings: Any = None) -> T:
+    def traced(self, trace: Callable[[], T]) -> T:
+        """Calls `trace` in scope. Flax raises for an axis that the mesh lacks, so that is added."""
+        while True:
+            try:
+                with self.scope():
+                    return trace()
+            except ValueError as error:
+                found = re.search(r"Resource axis: (\w+) of .* is not found in mesh", str(error))
+                if not (found and self._add_axis(found[1])):
+                    raise
+
+    def compiled(self, trace: Callable[[], jax.stages.Traced]) -> jax.stages.Compiled:
+        """Traces a program in scope, and compiles it unless an identical one was compiled."""
+        return executable(self.traced(lambda: trace().lower()), self.devices)
+
+    def variable_shardings(
+        self, variables: Variables, given: Variables, *, warn: bool = True
+    ) -> Variables:
+        """Returns each leaf's sharding: the one that it has, its annotation's or the strategy's.
+
+        Args:
+            variables: A model's variables, or their shapes. "fsdp" splits only the parameters.
+            given: Arrays under the same paths, whose shardings on the user's mesh are kept.
+            warn: Whether to warn of annotations that cannot be followed.
+        """
+        with self.scope():
+            annotations = list(_rules.annotations(variables, self._axis_sizes))
+        for axis in (axis for split in annotations for axes in split for axis in axes):
+            self._add_axis(axis)
+        placed = by_name(given) if self._is_users_mesh else {}
+        shardings, faults = [], []
+        for (name, leaf), asked in zip(by_name(variables).items(), annotations, strict=True):
+            split = _rules.existing(placed.get(name), self._mesh)
+            if split is None:
+                split, reasons = _rules.fitted(asked, np.shape(leaf), self._axis_sizes)
+                faults += [f"{name} {reason}" for reason in reasons]
+            is_param = name.partition("/")[0] == "params"
+            shardings.append(self._sharding(self._by_strategy(split, leaf) if is_param else split))
+        if faults and warn and len(self.devices) > 1:
+            others = f" (as do {len(faults) - 1} more annotations)" if faults[1:] else ""
+            warnings.warn(
+                f"the partitioning annotation of {faults[0]}{others}, so the array stays whole "
+                f"along it: the axes are {self._axis_sizes}; pass a mesh that fits as devices",
+                stacklevel=2,
+            )
+        found: Variables = jax.tree.unflatten(jax.tree.structure(variables), shardings)
+        return found
+
+    def optimizer_shardings(self, state: PyTree, params: Params, shardings: PyTree) -> PyTree:
+        """Returns the shardings of an optimizer's state, whose leaves follow their parameters."""
+        flat, structure = jax.tree.flatten(state)
+        of_params = jax.tree.leaves(shardings)
+
+        def sharding(leaf: jax.Array, index: int | None) -> Sharding:
+            if index is None:
+                return self._sharding(self._by_strategy(((),) * np.ndim(leaf), leaf))
+            followed: Sharding = of_params[index]
+            return followed
+
+        return jax.tree.unflatten(structure, map(sharding, flat, _rules.followed(state, params)))
+
+    def gathered(self, weights: T, shardings: PyTree) -> T:
+        """Undoes the split of "fsdp". Left to itself, XLA would move the activations instead."""
+        if self.layout.strategy != "fsdp" or self._n_batch_parts == 1:
+            return weights
+
+        def gather(leaf: jax.Array, sharding: NamedSharding) -> jax.Array:
+            split = _rules.as_split(sharding.spec, leaf.ndim)
+            rest = tuple(tuple(a for a in axes if a not in self._batch_axes) for axes in split)
+            whole: jax.Array = jax.lax.with_sharding_constraint(leaf, self._sharding(rest))
+            return whole
+
+        flat, structure = jax.tree.flatten(weights)
+        whole: T = jax.tree.unflatten(structure, map(gather, flat, jax.tree.leaves(shardings)))
+        return whole
+
+    def put(self, tree: T, shardings: PyTree = None) -> T:
         """Places a tree that is equal on all processes: replicated, unless told otherwise."""
         if shardings is None:
             shardings = jax.tree.map(lambda _: self.replicated, tree)
-        placed: T = jax.tree.map(_put, tree, shardings)
+        with self.scope():
+            placed: T = jax.tree.map(_put, tree, shardings)
         return placed
+
+    def put_copy(self, leaf: jax.typing.ArrayLike, sharding: Sharding) -> jax.Array:
+        """Places an array in buffers of its own, which `device_put` does not promise."""
+        with self.scope():
+            return _put_copy(leaf, sharding)
+
+    def put_scalar(self, value: np.int32 | np.uint32) -> jax.typing.ArrayLike:
+        """Readies a number that is equal on all processes as a compiled function's argument."""
+        return value if self.is_single_device else _put(value, self.replicated)
 
     def put_batch(self, batch: Batch, axis: int = 0) -> Batch:
         """Shards the rows, which lie along `axis`, where they divide among the devices."""
-        if self._size == 1 and set(map(type, batch)) == {np.ndarray}:
-            return batch  # `jit` takes NumPy arrays faster than `device_put` does.
+        if self.is_single_device and set(map(type, jax.tree.leaves(batch))) == {np.ndarray}:
+            return batch  # A compiled function takes NumPy arrays faster than `device_put` does.
+        whole, by_rows = self.replicated, self.by_rows(axis)
 
-        def sharding(leaf: Any) -> Sharding:
-            fits = leaf.ndim > axis and self.divides(leaf.shape[axis])
-            return self._along(axis if fits else None)
+        def sharding(leaf: jax.Array) -> Sharding:
+            return by_rows if leaf.ndim > axis and self.divides(leaf.shape[axis]) else whole
 
-        return self.put(batch, jax.tree.map(sharding, batch))
+        placed: Batch = jax.tree.map(_put, batch, batch.map_rows(sharding, lambda _: whole))
+        return placed
 
-    def spread(self, work: Callable[[Any, Batch, Peers], T], shared: Any, batch: Batch) -> T:
+    def spread(self, work: Callable[[S, Batch, Peers], T], shared: S, batch: Batch) -> T:
         """Traces `work(shared, rows, peers)`, which must return the same on all its peers."""
-        if self.layout.strategy != "pmap" or self._size == 1 or not self.divides(batch.n_rows):
+        peers = Peers(self._n_batch_parts, self._batch_axes)
+        if self.layout.strategy != "pmap" or peers.size == 1 or not self.divides(batch.n_rows):
             whole = batch.map_rows(self.keep_by_rows)
             return self.as_one_device(lambda: work(shared, whole, Peers()))
         # What `jax.pmap` itself builds on, but with no device axis to add and strip. Without
         # `check_vma=False` gradients would be summed behind our back, and `nn.RNN` would raise.
-        name = self.layout.axis_name
-        by_rows = jax.tree.map(lambda leaf: PartitionSpec(*[name][: leaf.ndim]), batch)
+        by_rows = _rules.as_spec((self._batch_axes,))
         result: T = jax.shard_map(
-            lambda shared, rows: work(shared, rows, Peers(self._size, name)),
+            lambda shared, rows: work(shared, rows, peers),
             mesh=self._mesh,
-            in_specs=(PartitionSpec(), by_rows),
+            in_specs=(
+                PartitionSpec(),
+                batch.map_rows(lambda _: by_rows, lambda _: PartitionSpec()),
+            ),
             out_specs=PartitionSpec(),
             check_vma=False,
         )(shared, batch)
         return result
 
     def as_one_device(self, work: Callable[[], T]) -> T:
-        """Traces `work()`; under "pmap" its collectives find an axis of size one."""
-        if self.layout.strategy != "pmap":
-            return work()
-        stacked = jax.vmap(work, axis_size=1, axis_name=self.layout.axis_name)()
-        result: T = jax.tree.map(lambda leaf: leaf[0], stacked)
-        return result
+        """Traces `work()`. Under "pmap" its collectives find an axis of size one."""
+        if self.layout.strategy == "pmap":
+            for axis in self._batch_axes:
+                work = functools.partial(_with_axis_of_one, work, axis)
+        return work()
 
-    def keep_by_rows(self, array: jax.Array, axis: int = 0) -> Any:
+    def keep_by_rows(self, array: jax.Array, axis: int = 0) -> jax.Array:
         """Asks the compiler to shard rows. Unlike `device_put`, it can do so unevenly."""
-        if self._size == 1 or array.shape[axis] < self._size:
+        if self._n_batch_parts == 1 or array.shape[axis] < self._n_batch_parts:
             return array
-        return jax.lax.with_sharding_constraint(array, self._along(axis))
+        kept: jax.Array = jax.lax.with_sharding_constraint(array, self.by_rows(axis))
+        return kept
 
-    def _along(self, axis: int | None) -> Sharding:
-        if self._size == 1:
-            single: Sharding = jax.sharding.make_single_device_sharding(self.layout.devices[0])
-            return single
-        names = [] if axis is None else [*[None] * axis, self.layout.axis_name]
-        return NamedSharding(self._mesh, PartitionSpec(*names))
+    def _add_axis(self, axis: str) -> bool:
+        """Gives the mesh in scope an axis of size one, and tells whether it lacked it."""
+        if not self._is_users_mesh or axis in self._mesh.shape:
+            return False
+        self._mesh = Mesh(self._mesh.devices[..., None], (*self._mesh.axis_names, axis))
+        return True
 
-    def _axis_to_shard(self, leaf: Any) -> int | None:
-        shape = getattr(leaf, "shape", ()) if self.layout.strategy == "fsdp" else ()
-        axes = [axis for axis, size in enumerate(shape) if size and self.divides(size)]
-        return max(axes, key=shape.__getitem__, default=None)
+    def _by_strategy(self, split: _rules.Split, leaf: jax.Array) -> _rules.Split:
+        if self.layout.strategy != "fsdp":
+            return split
+        return _rules.split_further(split, np.shape(leaf), self._batch_axes, self._n_batch_parts)
+
+    def _sharding(self, split: _rules.Split) -> Sharding:
+        return _sharding(self._mesh, split, self.is_single_device)
 
 
-def _put(leaf: Any, sharding: Sharding) -> Any:
-    on_device = isinstance(leaf, jax.Array)
-    if on_device and leaf.committed and leaf.sharding == sharding:
+@functools.lru_cache(256)  # A batch is placed at every step.
+def _sharding(mesh: Mesh, split: _rules.Split, is_single_device: bool) -> Sharding:
+    if is_single_device:
+        single: Sharding = jax.sharding.make_single_device_sharding(mesh.devices.item())
+        return single
+    return NamedSharding(mesh, _rules.as_spec(split))
+
+
+def _with_axis_of_one(work: Callable[[], T], axis: str) -> T:
+    result: T = jax.tree.map(lambda leaf: leaf[0], jax.vmap(work, axis_size=1, axis_name=axis)())
+    return result
+
+
+def _is_key(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _put(leaf: jax.typing.ArrayLike, sharding: Sharding) -> jax.Array:
+    if isinstance(leaf, jax.Array) and leaf.committed and leaf.sharding == sharding:
         return leaf
-    if sharding.is_fully_addressable or (on_device and not leaf.is_fully_addressable):
-        return jax.device_put(leaf, sharding)
+    is_global = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
+    if sharding.is_fully_addressable or is_global:
+        placed: jax.Array = jax.device_put(leaf, sharding)
+        return placed
     # Across processes `device_put` compares their values, which fails for keys and NaN.
-    if on_device and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        bits = _put(jax.random.key_data(leaf), sharding)
-        return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(leaf))
+    return _put_copy(leaf, sharding)
+
+
+def _put_copy(leaf: jax.typing.ArrayLike, sharding: Sharding) -> jax.Array:
+    """Goes through the host a shard at a time, which compiles nothing."""
+    if _is_key(leaf):
+        bits = _put_copy(jax.random.key_data(leaf), sharding)
+        key: jax.Array = jax.random.wrap_key_data(bits, impl=jax.random.key_impl(jnp.asarray(leaf)))
+        return key
+    if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
+        shards = jax.device_put(leaf, sharding).addressable_shards
+        parts = [jax.device_put(np.array(shard.data), shard.device) for shard in shards]
+        return jax.make_array_from_single_device_arrays(leaf.shape, sharding, parts)
     host = np.asarray(leaf)
-    return jax.make_array_from_callback(host.shape, sharding, host.__getitem__)
-
-
-def _resolve(devices: Devices) -> tuple[Any, ...]:
-    available = jax.devices()
-    if isinstance(devices, int | np.integer):
-        if not 1 <= devices <= len(available):
-            raise ValueError(
-                f"devices={devices}, but JAX has {len(available)}: ask for 1 to {len(available)}, "
-                "or emulate more with XLA_FLAGS=--xla_force_host_platform_device_count=N"
-            )
-        devices = available[:devices]
-    elif isinstance(devices, jax.Device):
-        devices = [devices]
-    chosen = list(available if devices is None else devices)
-    all_devices = all(isinstance(device, jax.Device) for device in chosen)
-    if not chosen or not all_devices or len(set(chosen)) < len(chosen):
-        raise ValueError(f"devices must be a count or distinct jax.devices(), but got {devices!r}")
-    counts = np.bincount([device.process_index for device in chosen], minlength=jax.process_count())
-    if len(set(counts)) > 1:
-        raise ValueError(
-            f"devices must hold as many from each process, but the counts are {counts.tolist()}: "
-            "leave devices out to use them all"
-        )
-    # Each process's share of a batch must land on its own devices, in the processes' order.
-    return tuple(sorted(chosen, key=lambda device: device.process_index))
+    dtype = jax.dtypes.canonicalize_dtype(host.dtype)
+    return jax.make_array_from_callback(
+        host.shape, sharding, lambda index: np.array(host[index or ()], dtype)
+    )

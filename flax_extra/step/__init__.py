@@ -3,21 +3,58 @@
 The other packages use these names. Users find theirs in `flax_extra.training`.
 """
 
-from flax_extra.step._apply import Forward, check_function, explained
+from flax_extra.step._apply import Forward, as_arguments, check_function, explained
+from flax_extra.step._collections import mutable_filter
+from flax_extra.step._contract import (
+    GRADIENTS_NORM,
+    LOSS,
+    SKIPPED,
+    SOWN_LOSS,
+    TaskStep,
+    all_finite,
+    global_norm,
+    strongly_typed,
+)
+from flax_extra.step._default import DefaultStep
+from flax_extra.step._freezing import Frozen
 from flax_extra.step._modes import Modes, modes, switches
-from flax_extra.step._scores import Scores, check_metrics, score
-from flax_extra.step._streams import Streams, as_key
+from flax_extra.step._objective import objective
+from flax_extra.step._own import OwnStep
+from flax_extra.step._scores import Mean, Scores, check_metrics
+from flax_extra.step._scoring import Scoring
+from flax_extra.step._sown import note_dropped_losses
+from flax_extra.step._streams import StreamNames, Streams, as_key
+from flax_extra.step._tasks import StepTask, TrainTask
 
 __all__ = [
+    "GRADIENTS_NORM",
+    "LOSS",
+    "SKIPPED",
+    "SOWN_LOSS",
+    "DefaultStep",
     "Forward",
+    "Frozen",
+    "Mean",
     "Modes",
+    "OwnStep",
     "Scores",
+    "Scoring",
+    "StepTask",
+    "StreamNames",
     "Streams",
+    "TaskStep",
+    "TrainTask",
+    "all_finite",
+    "as_arguments",
     "as_key",
     "check_function",
     "check_metrics",
     "explained",
+    "global_norm",
     "modes",
-    "score",
+    "mutable_filter",
+    "note_dropped_losses",
+    "objective",
+    "strongly_typed",
     "switches",
 ]

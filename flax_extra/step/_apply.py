@@ -1,58 +1,96 @@
 """Runs a model's `apply`, and turns Flax's errors into advice about the loop's arguments."""
 
+import contextlib
+import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import jax
 from flax import errors
 from flax import linen as nn
+from flax.core.scope import DenyList, Filter, in_filter, subtract_filters
 
 from flax_extra.precision import Policy
 from flax_extra.random import into_collection
+from flax_extra.step._sown import watching_dropped_losses
+from flax_extra.typing import Apply, PyTree, Variables
 
 
 class Forward:
-    """A model's `apply`, with its precision, random streams and mutable collections."""
+    """A model's `apply`, with its precision, random streams and mutable collections.
+
+    Args:
+        apply: The model's `apply`, or a wrapper of it.
+        policy: The mixed precision, if any.
+        streams: The random streams, or `None` for the defaults.
+        mutable: The collections that may change, or `None` in evaluation: then none may, and
+            sown values are returned where `apply` can do that.
+    """
 
     def __init__(
         self,
-        apply: Callable[..., Any],
+        apply: Apply,
         policy: Policy | None,
         streams: tuple[str, ...] | None,
-        mutable: Any = False,
+        mutable: Filter | None = False,
     ) -> None:
         if isinstance(apply, jax.stages.Wrapped):  # Under its own `jit` it cannot take `mutable`.
             apply = getattr(apply, "__wrapped__", apply)
         self._apply = apply if policy is None else policy.autocast(apply)
-        self._streams = streams
+        self._streams, self._mutable = streams, mutable
         self._takes_rngs = _takes(apply, "rngs")
         self._takes_mutable = _takes(apply, "mutable")
-        self._mutable = mutable if self._takes_mutable else False
+        self._has_warned = False
 
     def __call__(
-        self, variables: Mapping[str, Any], inputs: tuple[Any, ...], key: jax.Array
-    ) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+        self, variables: Variables, inputs: tuple[PyTree, ...], key: jax.Array
+    ) -> tuple[tuple[PyTree, ...], Variables]:
         """Returns the outputs as a tuple of arguments, and the collections that may change."""
-        result = self._with_streams(variables, inputs, key)
+        outputs, mutated = self.call(variables, inputs, {}, key)
+        return as_arguments(outputs), mutated
+
+    def call(
+        self,
+        variables: Variables,
+        args: tuple[PyTree, ...],
+        kwargs: Mapping[str, object],
+        key: jax.Array,
+        fixed: Collection[str] = (),
+    ) -> tuple[PyTree, Variables]:
+        """Returns the outputs, and the collections that may change. Those in `fixed` may not."""
+        run = functools.partial(self._with_streams, variables, args, kwargs, key)
+        if self._mutable is None:
+            return _with_sown_values(run, variables) if self._takes_mutable else (run(False), {})
         if self._mutable is False:
-            result = (result, {})
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            return run(False), {}
+        if not self._takes_mutable:
+            with watching_dropped_losses() as dropped:
+                outputs = run(False)
+            self._warn_of(dropped)
+            return outputs, {}
+        result = run(subtract_filters(self._mutable, list(fixed)) if fixed else self._mutable)
+        if not _has_collections(result):
             raise ValueError(
                 "apply must return (outputs, collections) when it is given mutable=..., "
                 "as Flax's does: pass its keyword arguments on to model.apply"
             )
-        outputs, mutated = result
-        return tuple(outputs) if type(outputs) in (tuple, list) else (outputs,), mutated
+        return result[0], result[1]
 
-    def _with_streams(self, variables: Any, inputs: tuple[Any, ...], key: jax.Array) -> Any:
-        def call(streams: tuple[str, ...]) -> Any:
-            keywords = {"mutable": self._mutable} if self._takes_mutable else {}
+    def _with_streams(
+        self,
+        variables: Variables,
+        args: tuple[PyTree, ...],
+        kwargs: Mapping[str, object],
+        key: jax.Array,
+        mutable: Filter,
+    ) -> PyTree:
+        def call(streams: tuple[str, ...]) -> PyTree:
+            keywords: dict[str, object] = {"mutable": mutable} if self._takes_mutable else {}
             if self._takes_rngs:
                 keywords["rngs"] = into_collection(key, streams)
-            return self._apply(variables, *inputs, **keywords)
+            return self._apply(variables, *args, **{**keywords, **kwargs})
 
         if self._streams is not None:
             return call(self._streams)
@@ -64,6 +102,40 @@ class Forward:
                 raise
         return call(("dropout", "params"))
 
+    def _warn_of(self, dropped: list[str]) -> None:
+        if dropped and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f'the model sows {dropped[0]!r} into "losses", but apply takes no mutable=, so '
+                "that term is left out of the loss: pass the keyword arguments on, as in "
+                "lambda variables, x, **kwargs: model.apply(variables, x, **kwargs)",
+                stacklevel=2,
+            )
+
+
+def as_arguments(outputs: PyTree) -> tuple[PyTree, ...]:
+    """Returns a model's outputs as the first arguments of a loss."""
+    return tuple(outputs) if type(outputs) in (tuple, list) else (outputs,)
+
+
+def _with_sown_values(
+    run: Callable[[Filter], PyTree], variables: Variables
+) -> tuple[PyTree, Variables]:
+    """Calls a wrapper as training does, unless it was written for bare outputs alone."""
+    # A wrapper may read a sown collection of its own, which training would have given it.
+    attempts: list[Filter] = [["losses"], DenyList(list(variables))]
+    for mutable in attempts:
+        with contextlib.suppress(Exception):  # A real fault shows again in the last call.
+            result = run(mutable)
+            if _has_collections(result) and all(in_filter(mutable, name) for name in result[1]):
+                return result[0], {"losses": result[1].get("losses", {})}
+            break
+    return run(False), {}
+
+
+def _has_collections(result: PyTree) -> bool:
+    return isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+
 
 def check_function(name: str, function: object) -> None:
     """Raises unless `function` can serve as a task's `apply` or loss."""
@@ -73,7 +145,7 @@ def check_function(name: str, function: object) -> None:
         raise ValueError(f"{name} must be a function, but got {function!r}")
 
 
-@contextmanager
+@contextlib.contextmanager
 def explained(phase: str, *, training: bool = True) -> Iterator[None]:
     """Rewrites the errors that tracing a model's `init` or `apply` commonly ends in."""
     try:
@@ -83,7 +155,8 @@ def explained(phase: str, *, training: bool = True) -> Iterator[None]:
             raise
         raise ValueError(
             f"the model needs the random stream {name!r}: "
-            f"name it in collections=dict({phase}=[..., {name!r}])"
+            f"name it in rng_streams=dict({phase}=[..., {name!r}]), "
+            f"which may also be spelled collections=dict({phase}=...)"
         ) from error
     except errors.ModifyScopeVariableError as error:
         match = re.search(r'collection "(.*?)"', str(error))
@@ -111,6 +184,6 @@ def _missing_stream(error: Exception) -> str | None:
     return match[1] if match else None
 
 
-def _takes(function: Callable[..., Any], keyword: str) -> bool:
+def _takes(function: Apply, keyword: str) -> bool:
     parameters = inspect.signature(function).parameters
     return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())

@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from flax import linen as nn
+
+from flax_extra.typing import Apply, Init
 
 # The usual names of the switch, with the value that means training.
 _SWITCHES = {
@@ -19,9 +21,9 @@ _SWITCHES = {
 
 
 class Modes(NamedTuple):
-    init: Callable[..., Any]
-    train_apply: Callable[..., Any]
-    eval_apply: Callable[..., Any]
+    init: Init
+    train_apply: Apply
+    eval_apply: Apply
 
 
 def modes(model: Any) -> Modes:
@@ -45,7 +47,7 @@ def switches(names: Collection[str], *, training: bool) -> dict[str, bool]:
     return {name: value == training for name, value in _SWITCHES.items() if name in names}
 
 
-def _in_mode(model: nn.Module, method: str, *, training: bool) -> Callable[..., Any]:
+def _in_mode(model: nn.Module, method: str, *, training: bool) -> Apply:
     fields = switches([field.name for field in dataclasses.fields(model)], training=training)
     arguments = switches(inspect.signature(model.__call__).parameters, training=training)
     # Where a switch is both, Flax's `merge_param` wants exactly one of them set.

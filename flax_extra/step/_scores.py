@@ -1,63 +1,100 @@
-"""Losses and metrics as weighted means, so that parts of a batch can be combined."""
+"""Losses and metrics as named, weighted means, so that parts of a batch can be combined."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import traceback
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
-from flax_extra._internal.batch import Batch
 from flax_extra.sharding import Peers
 
 
-class Scores(NamedTuple):
-    """Means, and the weight behind each."""
+class Mean(NamedTuple):
+    """What a loss or a metric said of a batch. Without a weight it is a mean over the examples."""
 
+    value: jax.Array
+    weight: jax.Array | None = None
+
+    @classmethod
+    def of(cls, what: str, result: object) -> Self:
+        """Reads a mean or a `(mean, weight)` pair. `what` names its source in errors."""
+        if isinstance(result, tuple | list) and len(result) == 2 and result[1] is not None:
+            weight = _scalar(f"the weight of {what}", result[1])
+            return cls(_scalar(what, result[0]), jax.lax.stop_gradient(weight))
+        return cls(_scalar(what, result[0] if isinstance(result, cls) else result))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Scores:
+    """Named means, and the weight behind each.
+
+    Attributes:
+        names: The metrics, in the order in which they are reported.
+        weighted: Those that gave a weight of their own. The others weigh by their examples.
+        means: A value for each name.
+        weights: A weight for each name.
+    """
+
+    names: tuple[str, ...] = field(metadata={"static": True})
+    weighted: frozenset[str] = field(metadata={"static": True})
     means: jax.Array
     weights: jax.Array
 
     @classmethod
-    def of(
-        cls, metrics: Mapping[str, Callable[..., Any]], outputs: tuple[Any, ...], batch: Batch
-    ) -> "Scores":
-        pairs = [score(f"the metric {name!r}", fn, outputs, batch) for name, fn in metrics.items()]
+    def of(cls, named: Mapping[str, Mean], n_rows: int) -> Self:
         return cls(
-            jnp.array([mean for mean, _ in pairs], float),
-            jnp.array([batch.n_rows if weight is None else weight for _, weight in pairs], float),
+            tuple(named),
+            frozenset(name for name, mean in named.items() if mean.weight is not None),
+            jnp.array([mean.value for mean in named.values()], float),
+            jnp.array([n_rows if m.weight is None else m.weight for m in named.values()], float),
         )
 
-    def totals(self) -> jax.Array:
-        """Weighted sums over weights, which add up across parts."""
+    def __getitem__(self, name: str) -> Mean:
+        index = self.names.index(name)
+        return Mean(self.means[index], self.weights[index])
+
+    def adding(self, values: Mapping[str, jax.Array]) -> Self:
+        """Returns these scores with more, which describe the whole step."""
+        return replace(
+            self,
+            names=(*self.names, *values),
+            means=jnp.concatenate([self.means, jnp.array(list(values.values()), float)]),
+            weights=jnp.concatenate([self.weights, jnp.ones(len(values))]),
+        )
+
+    def totals(self) -> Self:
+        """Returns weighted sums in place of the means. Those of several parts can be added."""
         # The mean of no terms is usually 0/0, and must not spoil the other parts.
-        sums = jnp.where(self.weights == 0, 0, self.means * self.weights)
-        return jnp.stack([sums, self.weights])
+        return replace(self, means=jnp.where(self.weights == 0, 0, self.means * self.weights))
 
-    @classmethod
-    def from_totals(cls, totals: jax.Array) -> "Scores":
-        return cls(totals[0] / totals[1], totals[1])
+    def from_totals(self, summed: Collection[str] = ()) -> Self:
+        """Undoes `totals`. The metrics in `summed` stay sums, with a weight of one."""
+        is_sum = jnp.array([name in summed for name in self.names], bool)
+        weights = jnp.where(is_sum, 1, self.weights) if summed else self.weights
+        return replace(self, means=self.means / weights, weights=weights)
 
-    def after(self, mean: Any, weight: Any) -> "Scores":
-        """These scores, with one more in front."""
-        return Scores(jnp.append(mean, self.means), jnp.append(weight, self.weights))
-
-    def across(self, peers: Peers) -> "Scores":
-        return self if peers.size == 1 else self.from_totals(peers.sum(self.totals()))
+    def across(self, peers: Peers, summed: Collection[str] = ()) -> Self:
+        """Returns the scores of the whole batch, given each device's."""
+        return self if peers.size == 1 else peers.sum(self.totals()).from_totals(summed)
 
 
-def score(
-    name: str, function: Callable[..., Any], outputs: tuple[Any, ...], batch: Batch
-) -> tuple[jax.Array, jax.Array | None]:
-    """Returns what a loss or a metric says of a batch: a mean, and its weight if it gives one."""
-    result = function(*outputs, *batch.targets)
-    if isinstance(result, tuple | list) and len(result) == 2:
-        weight = _scalar(f"the weight of {name}", result[1])
-        return _scalar(name, result[0]), jax.lax.stop_gradient(weight)
-    return _scalar(name, result), None
+def add_metric(named: dict[str, Mean], name: object, result: object) -> None:
+    """Adds what a metric returned: under `name`, or under its own keys if it is a dict."""
+    for key, value in result.items() if isinstance(result, Mapping) else [(name, result)]:
+        if not isinstance(key, str):
+            raise ValueError(f"a metric's name must be a string, but got {key!r}")
+        if key in named:
+            raise ValueError(f"two metrics are named {key!r}: rename one")
+        named[key] = Mean.of(f"the metric {key!r}", value)
 
 
 def check_metrics(metrics: object) -> None:
     """Raises unless `metrics` maps names to functions."""
-    example = "dict(accuracy=lambda logits, labels: (logits.argmax(-1) == labels).mean())"
+    example = "dict(accuracy=flax_extra.metrics.accuracy)"
     if not isinstance(metrics, Mapping):
         raise ValueError(f"metrics must look like {example}, but got {metrics!r}")
     for name, function in metrics.items():
@@ -67,12 +104,31 @@ def check_metrics(metrics: object) -> None:
             )
 
 
-def _scalar(name: str, value: Any) -> jax.Array:
-    is_number = isinstance(value, int | float) or hasattr(value, "shape")
-    if not is_number or jnp.shape(value):
-        found = f"shape {jnp.shape(value)}" if is_number else f"a {type(value).__name__}"
+@contextmanager
+def explaining_host_metric(name: str, function: Callable[..., object]) -> Iterator[None]:
+    """Says what to do about a metric that needs real values, where it is given traced ones."""
+    try:
+        yield
+    except (TypeError, ValueError, IndexError) as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames}
+        needs_values = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
+        if not (needs_values or packages & {"sklearn", "scipy", "pandas"}):
+            raise
         raise ValueError(
-            f"{name} must be a scalar, but it has {found}: "
+            f"the metric {name!r} ({getattr(function, '__name__', 'a function')}) cannot be "
+            "compiled, as NumPy and scikit-learn functions cannot: write it with jax.numpy, or "
+            "give it to an EvalTask as flax_extra.metrics.whole_set(function)"
+        ) from error
+
+
+def _scalar(what: str, value: object) -> jax.Array:
+    shape = () if isinstance(value, int | float) else getattr(value, "shape", None)
+    if shape != ():
+        found = f"a {type(value).__name__}" if shape is None else f"shape {shape}"
+        raise ValueError(
+            f"{what} must be a scalar, but it has {found}: "
             "return the mean over the batch (jnp.mean), or a (mean, weight) pair"
         )
-    return jnp.asarray(value, jnp.promote_types(jnp.result_type(value, float), jnp.float32))
+    array = jnp.asarray(value)
+    return array.astype(jnp.promote_types(jnp.result_type(array, float), jnp.float32))

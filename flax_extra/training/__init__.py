@@ -1,7 +1,8 @@
-"""The training loop."""
+"""The training loop, and the tasks that it runs."""
 
+from flax_extra.state import TrainState
+from flax_extra.step import StepTask, TrainTask, objective
+from flax_extra.training._divergence import DivergenceError
 from flax_extra.training._loop import TrainLoop
-from flax_extra.training._run import DivergenceError
-from flax_extra.training._task import TrainTask
 
-__all__ = ["DivergenceError", "TrainLoop", "TrainTask"]
+__all__ = ["DivergenceError", "StepTask", "TrainLoop", "TrainState", "TrainTask", "objective"]

@@ -1,32 +1,47 @@
 """The loop: when to step, when to hand out a checkpoint, and when to stop."""
 
 import copy
+import dataclasses
+import functools
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
+import numpy as np
 from flax.core import DenyList
+from flax.core.scope import Filter
 
-from flax_extra._internal.batch import arguments
+from flax_extra._internal.batch import Batch, arguments
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.in_flight import InFlight
+from flax_extra._internal.origin import Loan, Origin, Work, with_origin
 from flax_extra._internal.processes import gather_bytes
 from flax_extra.checkpoint import Reader
 from flax_extra.data import Cursor, Fetched, as_side
+from flax_extra.optimizer import is_static_loss_scale
 from flax_extra.sharding import Placement
 from flax_extra.state import Checkpoint, Progress
-from flax_extra.step import Streams, as_key
-from flax_extra.training._collections import mutable_filter
+from flax_extra.step import (
+    GRADIENTS_NORM,
+    DefaultStep,
+    OwnStep,
+    StepTask,
+    StreamNames,
+    Streams,
+    TaskStep,
+    TrainTask,
+    as_key,
+    mutable_filter,
+)
+from flax_extra.training._blueprint import Arrays
+from flax_extra.training._hyperparameters import Hyperparameters
 from flax_extra.training._messages import announce, model_summary
-from flax_extra.training._program import Setup
-from flax_extra.training._run import Run
-from flax_extra.training._start import Init, fresh_state, look_up, restored_state
+from flax_extra.training._resume import LoopState, has_stopped_early
+from flax_extra.training._runner import Dispatch, Runner
+from flax_extra.training._start import Source, Starter, adopted, look_up
 from flax_extra.training._stopping import Stopper
-from flax_extra.training._task import TrainTask
-from flax_extra.typing import Devices
+from flax_extra.typing import Devices, Init, PyTree, Strategy, Variables
 
 _ALL_BUT_INTERMEDIATES = DenyList("intermediates")
 
@@ -38,28 +53,35 @@ class TrainLoop:
     last checkpoint, and then exits the process with status 143.
 
     Args:
-        init: A model's `init`, its variables, or a checkpoint reader to resume from.
+        init: A model's `init`, its variables, a checkpoint reader to resume from, or a checkpoint.
         task: What to train.
         rnkey: The run's key. A step's keys depend on it and on the step's number alone.
         input_sample: The inputs for `init`. By default the first batch's, which is trained on too.
         n_steps_per_checkpoint: The interval k.
         n_steps: The last step, counted from the start of the run. Data that can be iterated again
             starts a new epoch when it runs out. `None` is one pass.
-        collections: The random streams, as `dict(init=[...], apply=[...])`. Left out, `params`
-            and `dropout` are there.
+        rng_streams: The names of the random streams, as `dict(init=[...], apply=[...])`. By
+            default the model gets `params` and `dropout`.
+        collections: Another name for `rng_streams`.
         mutable_collections: The collections that a step may change, as Flax's `mutable`.
-        devices: A list of devices, or how many. By default all, across processes.
+        devices: A list of devices, how many, or a `jax.sharding.Mesh`. By default it is the mesh
+            that `jax.set_mesh` has set, or else all devices, across processes.
         stdout: Whether to print the model's size. If not, notices on resuming go to stderr.
         strategy: `"jit"`, `"pmap"` for a model with collectives over `axis_name`, or `"fsdp"`.
-        axis_name: The name of the device axis.
+        axis_name: The axis that splits the batch, or several of a mesh.
         on_step: Called with a `Progress` for every step, in order, a few steps late.
         n_steps_per_dispatch: Runs up to this many steps in one compiled call, for tiny models.
-        skip_on_resume: Whether a resume advances data without `get_state` past the batches used.
+        skip_on_resume: Whether a resume advances data that has no state past the batches used.
+        look_ahead: Whether to fetch the next batch ahead of a checkpoint, to learn if it is the
+            last. Turn it off for data that depends on the newest weights.
+        donate_checkpoints: Whether a checkpoint holds the loop's own arrays in place of a copy.
+            The devices then hold the state once, and the arrays are gone when the loop goes on.
 
     >>> import numpy as np, optax
     >>> from flax import linen as nn
+    >>> from flax_extra.metrics import mean_squared_error
     >>> model, batch = nn.Dense(1), (np.ones((4, 2)), np.zeros((4, 1)))
-    >>> task = TrainTask(model.apply, optax.sgd(0.1), lambda a, b: ((a - b) ** 2).mean(), [batch])
+    >>> task = TrainTask(model.apply, optax.sgd(0.1), mean_squared_error, [batch])
     >>> loop = TrainLoop(model.init, task, jax.random.key(0), n_steps=10,
     ...                  n_steps_per_checkpoint=5, stdout=False)
     >>> [checkpoint.step for checkpoint in loop]
@@ -68,56 +90,86 @@ class TrainLoop:
 
     def __init__(
         self,
-        init: Init | Reader,
-        task: TrainTask,
-        rnkey: jax.Array,
+        init: Init | Variables | Reader | Checkpoint,
+        task: TrainTask | StepTask,
+        rnkey: jax.Array | int,
         *,
-        input_sample: Any = None,
+        input_sample: PyTree = None,
         n_steps_per_checkpoint: int = 1,
         n_steps: int | None = None,
-        collections: Mapping[str, Sequence[str]] | None = None,
-        mutable_collections: Any = _ALL_BUT_INTERMEDIATES,
+        rng_streams: StreamNames | None = None,
+        collections: StreamNames | None = None,
+        mutable_collections: Filter = _ALL_BUT_INTERMEDIATES,
         devices: Devices = None,
         stdout: bool = True,
-        strategy: str = "jit",
-        axis_name: str = "batch",
-        on_step: Callable[[Progress], Any] | None = None,
+        strategy: Strategy = "jit",
+        axis_name: str | tuple[str, ...] = "batch",
+        on_step: Callable[[Progress], object] | None = None,
         n_steps_per_dispatch: int = 1,
         skip_on_resume: bool = True,
+        look_ahead: bool = True,
+        donate_checkpoints: bool = False,
     ) -> None:
         started = time.perf_counter()
-        if not isinstance(task, TrainTask):
-            raise ValueError(f"task must be a TrainTask, but got a {type(task).__name__}")
+        if not isinstance(task, TrainTask | StepTask):
+            kind = type(task).__name__
+            raise ValueError(f"task must be a TrainTask or a StepTask, but got a {kind}")
         if on_step is not None and not callable(on_step):
             raise ValueError(f"on_step must be a function of one argument, but got {on_step!r}")
+        self.n_steps = n_steps
         self._interval = whole_number("n_steps_per_checkpoint", n_steps_per_checkpoint)
-        self.n_steps, self._on_step, self._elapsed = n_steps, on_step, 0.0
-        self._setup = Setup(
-            task,
-            Placement(devices, strategy, axis_name),
-            Streams.of(collections),
-            mutable_filter(mutable_collections),
-            whole_number("n_steps_per_dispatch", n_steps_per_dispatch),
-        )
-        self._announce = partial(announce, to_stdout=stdout)
-        self._stopper = Stopper()
-        self._in_flight: InFlight[Any] = InFlight()
+        self._capacity = whole_number("n_steps_per_dispatch", n_steps_per_dispatch)
+        self._on_step, self._look_ahead, self._donates = on_step, look_ahead, donate_checkpoints
+        self._placement = placement = Placement(devices, strategy, axis_name)
+        self._announce = functools.partial(announce, to_stdout=stdout)
+        self._stopper, self._loan = Stopper(), Loan()
+        in_flight: InFlight[Dispatch] = InFlight()
         self._cursor = Cursor(
             task.data,
-            self._setup.placement,
-            wait_for_devices=self._in_flight.wait,
+            placement,
+            wait_for_devices=in_flight.wait,
             stop=self._stopper,
             announce=self._announce,
         )
-        self._stopped = False
-        params = self._start(init, as_key(rnkey), input_sample, skip_on_resume)
+        key, streams = as_key(rnkey), Streams.of(rng_streams, collections)
+        mutable = mutable_filter(mutable_collections)
+        step: TaskStep = (
+            DefaultStep(task, placement, streams, mutable, in_loop=self._capacity > 1)
+            if isinstance(task, TrainTask)
+            else OwnStep(task, placement)
+        )
+        with self._stopper.catching_termination():
+            source = look_up(init, self._announce)
+            inputs = self._open_data(source, input_sample, skip=skip_on_resume)
+            starter = Starter(source, step, placement, streams, key, inputs)
+            self._blueprint = starter.blueprint
+            report = None if on_step is None else self._report
+            self._runner = Runner(step, starter.blueprint, key, self._capacity, in_flight, report)
+            self._start(source, starter, task, key)
+            if self._stopper.agreed:  # Nothing has been trained, so there is nothing to save.
+                self._stopper.exit()
         if stdout:
+            params = self._blueprint.shapes.state.params
             self._announce(model_summary(params, time.perf_counter() - started))
+
+    def __repr__(self) -> str:
+        devices, strategy = len(self._placement.devices), self._placement.layout.strategy
+        return f"TrainLoop(step={self.step}, n_steps={self.n_steps}, {devices=}, {strategy=})"
+
+    def __setattr__(self, name: str, value: object) -> None:
+        is_own = name == "n_steps" or name.startswith("_")
+        if not is_own and (type(self) is TrainLoop or name == "task"):
+            raise AttributeError(
+                f"the loop would ignore {name}, as only n_steps can be set: to change the state, "
+                "call loop.continue_from(checkpoint.replace(...)), and for another task or other "
+                "options build a new TrainLoop with init=checkpoint"
+            )
+        super().__setattr__(name, value)
 
     @property
     def step(self) -> int:
         """The steps trained so far, those of a restored run included."""
-        return self._run.step
+        return self._runner.step
 
     @property
     def n_steps(self) -> int | None:
@@ -151,43 +203,135 @@ class TrainLoop:
         """Trains one step, and returns the checkpoint. Raises `StopIteration` after the last."""
         return self._advance_once(self.step + 1)
 
-    def _start(self, init: Init | Reader, key: jax.Array, input_sample: Any, skip: bool) -> Any:
-        """Sets the run up, and returns its parameters."""
-        stored, target = look_up(init, self._announce)
-        if stored is not None:
-            self._cursor.seek(stored, skip=skip)
-        step = 0 if stored is None else stored.step
-        inputs = self._sample_inputs(step, input_sample)
-        if stored is None:
-            state = fresh_state(self._setup, target, key, inputs)
-            run_id = gather_bytes(uuid.uuid4().hex.encode())[0].decode()
-            stored = Checkpoint(step, run_id=run_id)
-        else:
-            state = restored_state(self._setup, stored, target, key, inputs)
-        self._run_id, self._stage_state = stored.run_id, stored.stage_state
-        self._run = Run(self._setup, jax.block_until_ready(state), step, key, self._in_flight)
-        if self._is_at_n_steps():
-            self._cursor.release(workers_too=True)
-        else:
-            self._cursor.pass_over_used()
-        return state.params
+    def continue_from(self, checkpoint: Checkpoint) -> None:
+        """Makes the loop go on from a checkpoint's step, arrays and data position.
 
-    def _sample_inputs(self, step: int, input_sample: Any) -> Any:
-        first = self._cursor.sample(step + 1)
-        if first is None and step == 0:
+        It may be an earlier checkpoint, a stored one, or one edited with `replace`, such as with
+        a lower learning rate or pruned weights. Nothing is compiled again.
+
+        Raises:
+            ValueError: If the arrays do not fit the task, or the data cannot go back. The loop is
+                then as it was.
+        """
+        if not isinstance(checkpoint, Checkpoint):
             raise ValueError(
-                "the data is empty: it gave no batch. A generator that was used up must be made "
-                "again, and a loader that drops its remainder needs a smaller batch size"
+                f"continue_from takes a Checkpoint, but got a {type(checkpoint).__name__}: "
+                "use checkpoint.replace(model_params=...), or a reader's read()"
             )
+        unused = {id(leaf) for leaf in jax.tree.leaves(self._runner.arrays.state)}
+
+        def put(leaf: jax.Array, sharding: jax.sharding.Sharding) -> jax.Array:
+            if id(leaf) not in unused or leaf.sharding != sharding:
+                return self._placement.put_copy(leaf, sharding)
+            unused.remove(id(leaf))  # It is the loop's own, lent by `donate_checkpoints`.
+            return leaf
+
+        arrays = adopted(checkpoint, self._blueprint, put)
+        self._cursor.seek(checkpoint, skip=True)
+        self._cursor.pass_over_used()
+        self._load(arrays, checkpoint.replace(run_id=checkpoint.run_id or self._previous.run_id))
+
+    def trace_step(self) -> jax.stages.Traced:
+        """Returns the step as JAX traces it for the first batch, to inspect or to lower.
+
+        `loop.trace_step().lower().compile()` gives its memory and cost analyses.
+        """
+        if self._sample is None:
+            raise ValueError("the loop has read no batch at its start, so it has no step to trace")
+        zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self._sample)
+        return self._runner.trace(zeros)
+
+    def _open_data(
+        self, source: Source, input_sample: PyTree, *, skip: bool
+    ) -> tuple[PyTree, ...] | None:
+        """Goes to the data's position, and returns the inputs for `init`."""
+        step = 0
+        if source.checkpoint is not None:
+            step = source.checkpoint.step
+            self._cursor.seek(source.checkpoint, skip=skip)
+        first: Fetched | None = None
+        if self._look_ahead or (callable(source.target) and input_sample is None):
+            first = self._cursor.sample(step + 1)
+            if self._stopper.agreed:
+                self._stopper.exit()
+            if first is None and step == 0:
+                raise ValueError(
+                    "the data is empty: it gave no batch. A generator that was used up must be "
+                    "made again, and a loader that drops its remainder needs a smaller batch size"
+                )
+        self._sample: Batch | None = first and jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), first.batch
+        )
         if input_sample is not None:
-            return self._setup.placement.put(arguments(as_side(input_sample)))
-        return None if first is None else self._setup.placement.put_batch(first.batch).inputs
+            return self._placement.put(arguments(as_side(input_sample)))
+        return None if first is None else self._placement.put_batch(first.batch).inputs
+
+    def _start(
+        self, source: Source, starter: Starter, task: TrainTask | StepTask, key: jax.Array
+    ) -> None:
+        arrays, checkpoint = starter.arrays(), source.checkpoint
+        is_static = isinstance(task, TrainTask) and is_static_loss_scale(task.optimizer)
+        self._hyperparameters = hyperparameters = Hyperparameters(
+            self._blueprint.shapes.state.optimizer_state, has_static_scale=is_static
+        )
+        indices = list(hyperparameters.constants.values())
+        script = hyperparameters.values(starter.fresh_optimizer_leaves(indices) if indices else [])
+        bits = np.asarray(jax.random.key_data(key)).tolist()
+        self._script = LoopState(bits, script)
+        if checkpoint is None:
+            checkpoint = Checkpoint(0)
+        else:
+            then = LoopState.of(checkpoint)
+            then.announce_changed_key(bits, self._announce)
+            # With no record to compare, a checkpoint that the user hands over may be their edit.
+            if then.hyperparameters is not None or source.stored is not None:
+                state = arrays.state.optimizer_state
+                changes = hyperparameters.changes(
+                    state, then.hyperparameters or {}, script, self._announce
+                )
+                arrays = self._blueprint.with_optimizer_leaves(arrays, changes)
+        run_id = checkpoint.run_id or gather_bytes(uuid.uuid4().hex.encode())[0].decode()
+        self._load(jax.block_until_ready(arrays), checkpoint.replace(run_id=run_id))
+        self._is_resuming = source.checkpoint is not None
+        if not self._is_at_n_steps():
+            self._cursor.pass_over_used()
+            return
+        self._cursor.release(workers_too=True)
+        if self._is_resuming and not checkpoint.is_preempted:
+            self._announce(
+                f"The run is at step {self.step} already, and n_steps={self._n_steps}: there is "
+                "nothing left to train. Raise n_steps to go on, or start a run in another folder."
+            )
+
+    def _load(self, arrays: Arrays, checkpoint: Checkpoint) -> None:
+        then = LoopState.of(checkpoint)
+        self._runner.load(arrays, checkpoint.step, checkpoint.epoch, then.totals, then.n_strikes)
+        self._stage_state = checkpoint.stage_state
+        self._previous, self._is_resuming, self._has_trained = (
+            _without_arrays(checkpoint),
+            False,
+            False,
+        )
+        self._elapsed = self._data_wait = 0.0
+
+    def _report(self, step: int, epoch: int, loss: float, metrics: dict[str, float]) -> None:
+        if self._on_step is not None:
+            self._on_step(Progress(step, epoch, loss, metrics, n_steps=self._n_steps))
 
     def _next_due(self) -> int:
-        return self._run.interval_start + 1 + -self._run.interval_start % self._interval
+        start = self._runner.interval_start
+        return start + 1 + -start % self._interval
 
     def _is_at_n_steps(self) -> bool:
-        return self._n_steps is not None and self._run.step >= self._n_steps
+        return self._n_steps is not None and self._runner.step >= self._n_steps
+
+    def _is_finished(self) -> bool:
+        if self._is_at_n_steps():
+            return True
+        may_restart = self._n_steps is not None
+        return self._look_ahead and not self._cursor.has_more(
+            self.step + 1, may_restart=may_restart
+        )
 
     def _advance_once(self, due: int) -> Checkpoint:
         with self._stopper.catching_termination():
@@ -198,73 +342,152 @@ class TrainLoop:
 
     def _advance(self, due: int) -> Checkpoint | None:
         """Trains up to step `due`. Returns `None` at the end, or exits after SIGTERM."""
-        checkpoint = None
-        if not self._stopped:
-            with self._stopper.holding_interrupts():
-                state, metrics, is_last = self._timed_interval(due)
-            if state is not None:
-                checkpoint = self._checkpoint(state, metrics, is_last)
-        if checkpoint is None and (self._stopped or self._stopper.requested):
-            self._stopped = False
-            self._stopper.exit()
+        stopper, checkpoint = self._stopper, None
+        if not stopper.is_delivered:
+            with stopper.holding_interrupts():
+                checkpoint = self._unfinished_checkpoint() or self._next_checkpoint(due)
+        if checkpoint is None and (stopper.is_delivered or stopper.requested):
+            stopper.is_delivered = False
+            stopper.exit()
         return checkpoint
 
-    def _timed_interval(self, due: int) -> tuple[Any, dict[str, float], bool]:
-        started = time.perf_counter()
+    def _unfinished_checkpoint(self) -> Checkpoint | None:
+        """Hands out again the checkpoint that a run resumes from, if its stages must see it."""
+        is_resuming, self._is_resuming, stored = self._is_resuming, False, self._previous
+        if not (is_resuming and (stored.is_preempted or has_stopped_early(stored))):
+            return None
+        is_last = self._is_finished()
+        if stored.is_preempted and (is_last or LoopState.of(stored).is_due):
+            self._runner.begin_interval()
+            return self._again(is_last=is_last, is_due=True, is_repeat=False)
+        if has_stopped_early(stored) and not is_last:
+            return self._again(is_last=False, is_due=True, is_repeat=True)
+        return None
+
+    def _next_checkpoint(self, due: int) -> Checkpoint | None:
+        runner, started = self._runner, time.perf_counter()
         try:
+            runner.raise_if_diverged()
             self._train(due if self._n_steps is None else min(due, self._n_steps))
-            if self._run.step == self._run.interval_start:
-                return None, {}, True
+            has_trained = runner.step > runner.interval_start
             # Fetching comes first, so that it overlaps with the steps still in flight.
-            is_last = self._is_at_n_steps() or not self._cursor.has_more(
-                self.step + 1, may_restart=self._n_steps is not None
-            )
-            self._run.catch_up(self._on_step, self._n_steps, fully=True)
-            return (*self._run.sum_up(), is_last)
+            is_last = has_trained and self._timed(self._is_finished)
+            runner.finish()
         finally:
             self._elapsed += time.perf_counter() - started
+        if has_trained:
+            return self._checkpoint(is_last=is_last, is_due=is_last or runner.step == due)
+        if self._stopper.agreed and self._has_trained and not self._previous.is_last:
+            # The signal has cut the data off, and `every` may have left the last step unsaved.
+            return self._again(is_last=False, is_due=False, is_repeat=True)
+        return None
 
     def _train(self, last: int) -> None:
-        run, capacity = self._run, self._setup.n_steps_per_dispatch
-        may_restart, has_more = self._n_steps is not None, True
-        while has_more and run.step < last:
-            # A signal during a stage still costs a step: a step is handed out only once.
-            if self._stopper.agreed and run.step > run.interval_start:
-                return
-            work: list[Fetched] = []
-            try:
-                for number in range(run.step + 1, min(run.step + capacity, last) + 1):
-                    fetched = self._cursor.take(number, may_restart=may_restart)
-                    if fetched is None:
-                        has_more = False
-                        break
+        runner, stopper, take, now = (
+            self._runner,
+            self._stopper,
+            self._cursor.take,
+            time.perf_counter,
+        )
+        may_restart, capacity, waited = self._n_steps is not None, self._capacity, 0.0
+        work: list[Fetched] = []
+        try:
+            for number in range(runner.step + 1, last + 1):
+                # A signal during a stage still costs a step, so that it has a checkpoint to mark.
+                if stopper.agreed and number > runner.interval_start + 1:
+                    return
+                started = now()
+                fetched = take(number, may_restart=may_restart)
+                waited += now() - started
+                if fetched is None:
+                    return
+                self._loan.has_ended = True
+                if capacity == 1:
+                    runner.train_one(*fetched)
+                else:
                     work.append(fetched)
-            finally:
-                run.train(work)  # Also if the loader failed: these batches count as used.
-            run.catch_up(self._on_step, self._n_steps)
-            self._stopper.allow_interrupt()
+                    if len(work) < capacity:
+                        continue
+                    full, work = work, []
+                    runner.train_several(full)
+                stopper.allow_interrupt()
+        finally:
+            self._data_wait += waited
+            runner.train_several(work)  # Also if the loader failed: these batches count as used.
 
-    def _checkpoint(self, state: Any, metrics: dict[str, float], is_last: bool) -> Checkpoint:
-        n_completed = self._run.step - self._run.interval_start
-        self._stopped = self._stopper.agreed
-        checkpoint = Checkpoint(
-            self._run.step,
-            state.params,
-            state.model_state,
-            state.optimizer_state,
+    def _timed(self, fetch: Callable[[], bool]) -> bool:
+        started = time.perf_counter()
+        result = fetch()
+        self._data_wait += time.perf_counter() - started
+        return result
+
+    def _checkpoint(self, *, is_last: bool, is_due: bool) -> Checkpoint:
+        runner = self._runner
+        arrays, weights_norm = runner.snapshot(copy=not self._donates)
+        n_completed, metrics = runner.step - runner.interval_start, runner.tally.metrics()
+        built_in = {"seconds_per_step": self._elapsed / n_completed}
+        built_in |= {name: x for name, x in metrics.items() if name == GRADIENTS_NORM}
+        built_in |= {"weights_l2norm": weights_norm, **metrics}
+        rates = self._hyperparameters.metrics(arrays.state.optimizer_state)
+        summary = Checkpoint(
+            runner.step,
             loss=metrics["loss"],
             n_completed_steps=n_completed,
             elapsed_time=self._elapsed,
-            is_last=is_last or self._stopped,
-            metrics={"train": {"seconds_per_step": self._elapsed / n_completed, **metrics}},
-            run_id=self._run_id,
-            data_state=self._cursor.data_state(),
+            metrics={"train": built_in | {n: x for n, x in rates.items() if n not in metrics}},
+            run_id=self._previous.run_id,
+            epoch=runner.epoch,
+        )
+        work = Work(runner.n_examples, runner.tally.n_terms, self._data_wait)
+        checkpoint = self._handed_out(summary, arrays, Origin(work=work), is_last, is_due)
+        self._elapsed = self._data_wait = 0.0
+        self._has_trained = True
+        runner.begin_interval()
+        return checkpoint
+
+    def _again(self, *, is_last: bool, is_due: bool, is_repeat: bool) -> Checkpoint:
+        arrays, _ = self._runner.snapshot(copy=not self._donates)
+        summary = self._previous.replace(metrics={"train": self._previous.metrics.get("train", {})})
+        return self._handed_out(summary, arrays, Origin(is_repeat=is_repeat), is_last, is_due)
+
+    def _handed_out(
+        self, summary: Checkpoint, arrays: Arrays, origin: Origin, is_last: bool, is_due: bool
+    ) -> Checkpoint:
+        """Completes a checkpoint with the arrays and with all that a resume needs."""
+        runner, whole = self._runner, arrays.as_checkpoint(summary.step)
+        data_state = self._cursor.data_state()
+        is_preempted = self._stopper.is_delivered = self._stopper.agreed
+        loop_state = self._script._replace(
+            is_due=is_due,
+            totals=None if is_due else runner.tally.totals,
+            n_strikes=runner.watch.n_strikes,
+        )
+        self._loan = Loan()
+        origin = dataclasses.replace(
+            origin,
+            frozen=frozenset(arrays.frozen.leaves),
+            loop_state=loop_state._asdict(),
+            loan=self._loan if self._donates else None,
+            stop=self._stopper,
+        )
+        checkpoint = summary.replace(
+            model_params=whole.model_params,
+            model_state=whole.model_state,
+            optimizer_state=whole.optimizer_state,
+            is_last=is_last or is_preempted,
+            is_preempted=is_preempted,
+            data_state=data_state,
             stage_state=copy.deepcopy(self._stage_state),
             n_steps=self._n_steps,
-            layout=self._setup.placement.layout,
+            layout=self._placement.layout,
         )
-        self._elapsed = 0.0
-        self._run.begin_interval()
+        self._previous = _without_arrays(checkpoint)
         if checkpoint.is_last:
             self._cursor.release(workers_too=True)
-        return checkpoint
+        return with_origin(checkpoint, origin, trained=True)
+
+
+def _without_arrays(checkpoint: Checkpoint) -> Checkpoint:
+    origin = Origin(loop_state=LoopState.of(checkpoint)._asdict())
+    bare = checkpoint.replace(model_params={}, model_state={}, optimizer_state=None)
+    return with_origin(bare, origin, trained=False)

@@ -1,15 +1,16 @@
 """What the loop prints."""
 
 import sys
-from typing import Any
 
 import jax
 
+from flax_extra.typing import Params
 
-def model_summary(params: Any, seconds: float) -> str:
+
+def model_summary(params: Params, seconds: float) -> str:
     """The size is in units of 1024, cut off after one decimal."""
     leaves = jax.tree.leaves(params)
-    size, unit = float(sum(leaf.nbytes for leaf in leaves)), 0
+    size, unit = float(sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)), 0
     while size >= 1024:
         size, unit = size / 1024, unit + 1
     return (

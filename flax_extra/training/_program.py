@@ -1,145 +1,180 @@
-"""Compiles the step, with its keys and its books, for one shape of state."""
+"""Compiles a step, with its random keys and its record of metrics, for each shape of batch."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from flax_extra._internal.batch import Batch
-from flax_extra.precision import Policy, as_policy
-from flax_extra.sharding import Placement
-from flax_extra.step import Forward, Streams
-from flax_extra.training._gradients import TrainState
-from flax_extra.training._step import TrainStep, global_norm
-from flax_extra.training._tally import empty_tally, record
-from flax_extra.training._task import TrainTask
+from flax_extra._internal.compiled import shapes_of, warn_of_many_shapes
+from flax_extra._internal.trees import by_name
+from flax_extra.state import TrainState
+from flax_extra.step import LOSS, TaskStep, all_finite, explained, global_norm
+from flax_extra.training._blueprint import Blueprint
+from flax_extra.training._records import Columns, as_record
+from flax_extra.typing import Params, PyTree
+
+Leaves = list[jax.Array]
 
 
-@dataclass(frozen=True)
-class Setup:
-    """A task with the loop's options: all that decides what gets compiled."""
+class CompiledStep(NamedTuple):
+    """The step for one shape of batch.
 
-    task: TrainTask = field(repr=False)
-    placement: Placement
-    streams: Streams
-    mutable: Any
-    n_steps_per_dispatch: int
+    Attributes:
+        run: `(leaves, clock, frozen, batch) -> (leaves, clock, record)`. It consumes the leaves and
+            the clock. For several steps a dispatch, `batch` is `(batches, how_many)`.
+        columns: What the record holds.
+        n_rows: The examples in such a batch.
+    """
 
-    @property
-    def policy(self) -> Policy | None:
-        return as_policy(self.task.precision)
-
-    @cached_property
-    def forward(self) -> Forward:
-        return Forward(self.task.apply, self.policy, self.streams.apply, self.mutable)
-
-    def shared(self, key: Any, build: Callable[[], Any]) -> Any:
-        """Builds something once for all the loops over this task with these options."""
-        options = (self.placement.layout, self.streams, repr(self.mutable))
-        key = (key, options, self.n_steps_per_dispatch)
-        if key not in self.task._compiled:
-            self.task._compiled[key] = build()
-        return self.task._compiled[key]
-
-    def shardings(self, state: TrainState) -> TrainState:
-        return TrainState(
-            self.placement.weight_shardings(state.params),
-            jax.tree.map(lambda _: self.placement.replicated, state.model_state),
-            self.placement.weight_shardings(state.optimizer_state),
-        )
+    run: jax.stages.Compiled
+    columns: Columns
+    n_rows: int
 
 
 class Snapshot(NamedTuple):
-    leaves: list[jax.Array]
+    """The state at a checkpoint.
+
+    Attributes:
+        copies: The state's leaves in buffers of their own, or nothing if they are only lent.
+        weights_norm: The norm of the trainable parameters.
+        is_sound: For each leaf of the parameters and of the model's state, whether it is.
+    """
+
+    copies: Leaves
     weights_norm: jax.Array
-    is_sound: jax.Array  # For each leaf of the parameters and of the model's state.
+    is_sound: jax.Array
 
 
 class Program:
-    """The compiled functions of a loop.
+    """The compiled functions of one loop.
 
-    They take the state as a flat list, which `jit` checks much faster than a tree, and a clock:
-    one array with the step number and the bits of the run's key.
-
-    Attributes:
-        advance: `(leaves, clock, tally, batch) -> (leaves, clock, tally)`. It consumes the leaves
-            and the clock. For several steps a dispatch, `batch` is `(batches, how_many)`.
-        snapshot: `leaves -> Snapshot`, whose arrays outlive the next `advance`.
+    They take the state as a flat list, which JAX checks much faster than a tree, and a clock: one
+    array with the number of steps trained and the bits of the run's key.
     """
 
-    def __init__(self, setup: Setup, state: TrainState, key_impl: Any) -> None:
-        placement = self._placement = setup.placement
-        in_loop = setup.n_steps_per_dispatch > 1
-        self._step = TrainStep(setup.task, setup.forward, placement, in_loop=in_loop)
-        self._key_impl = key_impl
-        self.structure: Any = jax.tree.structure(state)
-        self.metric_names = list(setup.task.metrics or {})
-        self.empty_tally = placement.put(
-            empty_tally(len(self.metric_names), setup.n_steps_per_dispatch)
+    def __init__(self, step: TaskStep, blueprint: Blueprint, key: jax.Array, capacity: int) -> None:
+        self._step, self._blueprint, self._placement = step, blueprint, blueprint.placement
+        self._key_impl, self._key_bits = (
+            jax.random.key_impl(key),
+            np.array(jax.random.key_data(key)),
         )
-        weights = jax.tree.leaves(setup.shardings(state))
-        replicated: Any = placement.replicated
-        self.advance = jax.jit(
-            self._train_steps if in_loop else self._train_step,
-            in_shardings=(weights, replicated, replicated, placement.batch_sharding),
-            out_shardings=(weights, replicated, replicated),
-            donate_argnums=(0, 1),
-        )
-        self.snapshot = jax.jit(
-            self._snapshot, out_shardings=Snapshot(weights, replicated, replicated)
-        )
+        self._capacity = capacity
+        self._shardings: Leaves = jax.tree.leaves(blueprint.shardings.state)
+        self._columns = Columns((), False)  # Those of the latest trace.
+        self._snapshots: dict[bool, jax.stages.Compiled] = {}
+        self._traces: dict[Hashable, tuple[jax.stages.Traced, Columns]] = {}
+        self._structure = jax.tree.structure(blueprint.shapes.state)
+        self.steps: dict[Hashable, CompiledStep] = {}
 
-    @staticmethod
-    def of(setup: Setup, state: TrainState, key: jax.Array) -> "Program":
-        impl = jax.random.key_impl(key)
-        leaves, structure = jax.tree.flatten(setup.shardings(state))
-        program: Program = setup.shared(
-            (structure, tuple(leaves), str(impl)), lambda: Program(setup, state, impl)
-        )
-        return program
+    def state_of(self, leaves: Leaves) -> TrainState:
+        state: TrainState = jax.tree.unflatten(self._structure, leaves)
+        return state
 
-    def clock(self, step: int, key: jax.Array) -> Any:
-        bits = np.asarray(jax.random.key_data(key))
-        return self._placement.put(np.array([step, *bits], np.uint32))
+    def clock(self, step: int) -> jax.Array:
+        """Returns the clock of a run that has trained `step` steps."""
+        bits = np.array([step, *self._key_bits], np.uint32)
+        return self._placement.put_copy(bits, self._placement.replicated)
 
-    def _train_step(self, leaves: Any, clock: Any, tally: Any, batch: Batch, index: Any = 0) -> Any:
+    def trace(self, *args: PyTree) -> jax.stages.Traced:
+        """Traces the step, once for each shape of batch."""
+        if (shapes := shapes_of(args[-1])) not in self._traces:
+            whole = self._placement.replicated
+            jitted = jax.jit(
+                self._train_step if self._capacity == 1 else self._train_steps,
+                out_shardings=(self._shardings, whole, whole),
+                donate_argnums=(0, 1),
+                keep_unused=True,
+            )
+            with explained("apply"):
+                traced = self._placement.traced(lambda: jitted.trace(*args))
+            self._traces[shapes] = traced, self._columns
+        return self._traces[shapes][0]
+
+    def compile(self, shapes: Hashable, n_rows: int, *args: PyTree) -> CompiledStep:
+        """Adds the step for batches of these `shapes` to `steps`."""
+        run = self._placement.compiled(lambda: self.trace(*args))
+        step = self.steps[shapes] = CompiledStep(run, self._traces[shapes_of(args[-1])][1], n_rows)
+        warn_of_many_shapes(len(self.steps))
+        return step
+
+    def snapshot(self, leaves: Leaves, *, copy: bool) -> Snapshot:
+        """Checks the state, and with `copy` returns arrays that outlive the next step."""
+        if copy not in self._snapshots:
+            whole: PyTree = self._placement.replicated
+            shardings = Snapshot(self._shardings if copy else [], whole, whole)
+            snapshot = functools.partial(self._snapshot, copy)
+            jitted = jax.jit(snapshot, out_shardings=shardings, keep_unused=True)
+            self._snapshots[copy] = self._placement.compiled(lambda: jitted.trace(leaves))
+        taken: Snapshot = self._snapshots[copy](leaves)
+        return taken
+
+    def leaf_name(self, index: int) -> str:
+        """Names the leaf at `index` of a snapshot's `is_sound`."""
+        params, model_state, _ = self._blueprint.shapes.state
+        return [*by_name({"params": params}), *by_name(model_state)][index]
+
+    def _train_step(
+        self, leaves: Leaves, clock: jax.Array, frozen: Leaves, batch: Batch
+    ) -> tuple[Leaves, jax.Array, jax.Array]:
         run_key = jax.random.wrap_key_data(clock[1:], impl=self._key_impl)
-        key = jax.random.fold_in(run_key, clock[0] + 1)
-        state, report = self._step(self.structure.unflatten(leaves), key, batch)
+        number = clock[0] + 1
+        state, scores = self._step(
+            self.state_of(leaves),
+            batch,
+            jax.random.fold_in(run_key, number),
+            number.astype(jnp.int32),
+            functools.partial(self._whole_params, frozen),
+        )
+        self._columns = Columns(scores.names, LOSS in scores.weighted)
         tick = np.arange(len(clock)) == 0
-        return jax.tree.leaves(state), clock + tick, record(tally, report, index)
+        return jax.tree.leaves(state), clock + tick, as_record(scores, all_finite(state.params))
 
-    def _train_steps(self, leaves: Any, clock: Any, tally: Any, work: tuple[Batch, Any]) -> Any:
+    def _train_steps(
+        self, leaves: Leaves, clock: jax.Array, frozen: Leaves, work: tuple[Batch, jax.Array]
+    ) -> tuple[Leaves, jax.Array, jax.Array]:
         batches, how_many = work
 
-        def body(index: Any, carry: Any) -> Any:
-            batch = jax.tree.map(
-                lambda leaf: jax.lax.dynamic_index_in_dim(
-                    leaf, index, keepdims=False, allow_negative_indices=False
-                ),
-                batches,
+        @functools.partial(jax.jit, inline=True)  # It is traced once, for its shapes and the loop.
+        def train_step(leaves: Leaves, clock: jax.Array, index: jax.Array) -> PyTree:
+            take = functools.partial(
+                jax.lax.dynamic_index_in_dim,
+                index=index,
+                keepdims=False,
+                allow_negative_indices=False,
             )
-            leaves, clock, tally = carry
-            return self._train_step(leaves, clock, tally, batch, index)
+            return self._train_step(leaves, clock, frozen, jax.tree.map(take, batches))
 
+        def body(carry: PyTree) -> PyTree:
+            index, leaves, clock, records = carry
+            leaves, clock, record = train_step(leaves, clock, index)
+            records = jax.lax.dynamic_update_slice_in_dim(
+                records, record, index, 0, allow_negative_indices=False
+            )
+            return index + 1, leaves, clock, records
+
+        first = jnp.zeros_like(how_many)
+        record = jax.eval_shape(train_step, leaves, clock, first)[2]
+        records = jnp.zeros((self._capacity, record.shape[1]), record.dtype)
         # The count is an argument, so a short dispatch ahead of a checkpoint compiles nothing.
-        return jax.lax.fori_loop(0, how_many, body, (leaves, clock, tally))
+        start = first, leaves, clock, records
+        _, leaves, clock, records = jax.lax.while_loop(lambda c: c[0] < how_many, body, start)
+        return leaves, clock, records
 
-    def _snapshot(self, leaves: list[jax.Array]) -> Snapshot:
-        state: TrainState = self.structure.unflatten(leaves)
+    def _whole_params(self, frozen: Leaves, trainable: Params) -> Params:
+        shardings = self._blueprint.shardings
+        named = dict(zip(sorted(shardings.frozen.leaves), frozen, strict=True))
+        params = dataclasses.replace(shardings.frozen, leaves=named).merged(trainable)
+        return self._placement.gathered(params, shardings.variables["params"])
+
+    def _snapshot(self, copy: bool, leaves: Leaves) -> Snapshot:
+        state = self.state_of(leaves)
         # A model's state may hold infinities on purpose, such as a running minimum.
-        is_sound = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state.params)]
+        is_sound = [all_finite(leaf) for leaf in jax.tree.leaves(state.params)]
         is_sound += [(leaf == leaf).all() for leaf in jax.tree.leaves(state.model_state)]
-        copies = [leaf.copy() for leaf in leaves]
+        copies = [leaf.copy() for leaf in leaves] if copy else []
         return Snapshot(copies, global_norm(state.params), jnp.array(is_sound, bool))
-
-
-def leaf_name(state: TrainState, index: int) -> str:
-    """Names the leaf at `index` of a snapshot's `is_sound`."""
-    trees: list[Mapping[str, Any]] = [{"params": state.params}, state.model_state]
-    paths = [path for tree in trees for path, _ in jax.tree.leaves_with_path(tree)]
-    return jax.tree_util.keystr(paths[index], simple=True, separator="/")

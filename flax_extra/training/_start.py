@@ -1,119 +1,184 @@
-"""Builds the state that a loop starts from: a fresh one, or a stored one that fits the task."""
+"""Builds the arrays that a loop starts from: fresh ones, or stored ones that fit the task."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from flax_extra.checkpoint import Reader, conform, find_stored
+from flax_extra.checkpoint import Reader, Stored, conform, find_stored
 from flax_extra.random import into_collection
+from flax_extra.sharding import Placement
 from flax_extra.state import Checkpoint
-from flax_extra.step import explained
-from flax_extra.training._collections import lasting_state
-from flax_extra.training._gradients import TrainState, strongly_typed
-from flax_extra.training._program import Setup
-from flax_extra.training._task import full_optimizer
-
-Init = Callable[..., Any] | Mapping[str, Any]
+from flax_extra.step import Streams, TaskStep, explained, strongly_typed
+from flax_extra.training._blueprint import Arrays, Blueprint
+from flax_extra.typing import Init, PyTree, Variables
 
 
-def look_up(init: Init | Reader, announce: Callable[[str], None]) -> tuple[Checkpoint | None, Any]:
-    """Returns the checkpoint to resume from, if any, and what builds the model."""
+class Source(NamedTuple):
+    """What a loop's `init` comes to.
+
+    Attributes:
+        target: What builds the model, if anything does.
+        checkpoint: The checkpoint to go on from. If it is `stored`, its arrays are not read yet.
+        stored: Reads that checkpoint's arrays.
+    """
+
+    target: Init | Variables | None
+    checkpoint: Checkpoint | None = None
+    stored: Stored | None = None
+
+
+def look_up(
+    init: Init | Variables | Checkpoint | Reader, announce: Callable[[str], None]
+) -> Source:
+    """Finds the checkpoint to resume from, if there is one."""
+    if isinstance(init, Checkpoint):
+        return Source(None, init)
     if not isinstance(init, Reader):
         _check_init(init)
-        return None, init
+        return Source(init)
     if init.target is not None:
         _check_init(init.target)
-    found = find_stored(init)
-    stored = None if found is None else found.outline
-    if stored is not None:
-        announce(f"Resuming at step {stored.step} from {init.dir}.")
-    elif init.target is None:
+    if (stored := find_stored(init)) is not None:
+        announce(f"Resuming at step {stored.outline.step} from {init.dir}.")
+        return Source(init.target, stored.outline, stored)
+    if init.target is None:
         raise ValueError(f"{init.dir} holds no checkpoint: to start a run, pass target=model.init")
-    else:
-        announce(f"No checkpoint in {init.dir}: starting from scratch.")
-    return stored, init.target
+    announce(f"No checkpoint in {init.dir}: starting from scratch.")
+    return Source(init.target)
 
 
-def _check_init(init: object) -> None:
-    """Raises unless `init` is a model's `init` or its variables."""
-    if isinstance(init, Mapping):
-        _check_variables(init)
-    elif isinstance(init, nn.Module) or not callable(init):
-        raise ValueError(
-            "init must be a model's init (model.init), its variables (checkpoint.variables) "
-            f"or a checkpoint reader, but got a {type(init).__name__}"
+class Starter:
+    """Traces a task's first state once, and then builds or restores it.
+
+    Attributes:
+        blueprint: The shapes and shardings of the state.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        step: TaskStep,
+        placement: Placement,
+        streams: Streams,
+        key: jax.Array,
+        inputs: tuple[PyTree, ...] | None,
+    ) -> None:
+        self._source, self._step, self._placement = source, step, placement
+        self._streams, self._key, self._inputs = streams, placement.put(key), inputs
+        target = source.target
+        if source.checkpoint is not None and (
+            target is None or (callable(target) and inputs is None)
+        ):
+            target = source.checkpoint.variables
+        self._init = target if callable(target) else None
+        self._given: Variables = {} if target is None or callable(target) else target
+        self._build = jax.jit(self._initial_arrays, inline=True)  # It keeps the trace for later.
+        shapes = placement.traced(
+            lambda: jax.eval_shape(self._build, _abstract(self._given), self._key, inputs)
         )
+        self.blueprint = Blueprint.of(shapes, placement, self._given)
+        step.review(shapes.state)
+
+    def arrays(self) -> Arrays:
+        """Returns the arrays for the first step, in buffers that it may consume."""
+        _, checkpoint, stored = self._source
+        if checkpoint is None:
+            return self._fresh()
+        if stored is None:
+            return adopted(checkpoint, self.blueprint, self._placement.put_copy)
+        self.blueprint.check_trainable(checkpoint)
+        restored = stored.restore(self.blueprint.shapes.as_checkpoint(checkpoint.step))
+        put = self._placement.put
+        return self.blueprint.placed(restored.variables, restored.optimizer_state, put)
+
+    def fresh_optimizer_leaves(self, indices: list[int]) -> list[jax.Array]:
+        """Returns some leaves of a fresh optimizer state, without building the others."""
+
+        def pick(key: jax.Array) -> list[jax.Array]:
+            shapes = self.blueprint.shapes.variables
+            zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+            state, _ = self._step.initial_state(zeros, None, key)
+            return [jax.tree.leaves(state.optimizer_state)[index] for index in indices]
+
+        leaves: list[jax.Array] = self._run(pick, self._placement.replicated, self._key)
+        return leaves
+
+    def _fresh(self) -> Arrays:
+        shardings = self.blueprint.shardings
+        if self._init is not None:
+            arrays: Arrays = self._run(
+                lambda key, inputs: self._build({}, key, inputs), shardings, self._key, self._inputs
+            )
+            return arrays
+
+        def optimizer_state(variables: Variables, key: jax.Array) -> PyTree:
+            state, _ = self._step.initial_state(variables, None, key)
+            return jax.tree.map(_own_copy, state.optimizer_state)
+
+        state, frozen = placed = self.blueprint.placed(self._given, None, self._placement.put_copy)
+        wanted = shardings.state.optimizer_state
+        built = self._run(optimizer_state, wanted, placed.variables, self._key)
+        return Arrays(state._replace(optimizer_state=built), frozen)
+
+    def _run(self, function: Callable[..., PyTree], shardings: PyTree, *args: PyTree) -> PyTree:
+        def initialise(*args: PyTree) -> PyTree:
+            return function(*args)
+
+        jitted = jax.jit(initialise, out_shardings=shardings, keep_unused=True)
+        return self._placement.compiled(lambda: jitted.trace(*args))(*args)
+
+    def _initial_arrays(
+        self, variables: Variables, key: jax.Array, inputs: tuple[PyTree, ...] | None
+    ) -> Arrays:
+        if (init := self._init) is not None:
+            rngs = into_collection(jax.random.fold_in(key, 0), self._streams.for_init)
+            with explained("init"):
+                variables = self._placement.as_one_device(lambda: init(rngs, *(inputs or ())))
+            _check_variables(variables)
+        with explained("apply"):
+            arrays = Arrays(*self._step.initial_state(variables, inputs, key))
+        copies: Arrays = jax.tree.map(_own_copy, arrays)
+        return copies
 
 
-def fresh_state(setup: Setup, init: Init, key: jax.Array, inputs: Any) -> TrainState:
-    """Initialises the model, or copies the user's variables, and the optimizer."""
-    build, variables = _builder(setup, init)
-    placement = setup.placement
-    variables = placement.put(variables, placement.weight_shardings(variables))
-    with explained("apply"):
-        state: TrainState = build(variables, placement.put(key), inputs)
-    return placement.put(state, setup.shardings(state))
+def adopted(
+    checkpoint: Checkpoint,
+    blueprint: Blueprint,
+    put: Callable[[jax.Array, jax.sharding.Sharding], jax.Array],
+) -> Arrays:
+    """Places the arrays of a checkpoint in memory, once they have proved to fit the task."""
+    blueprint.check_trainable(checkpoint)
+    fitted = conform(checkpoint, blueprint.shapes.as_checkpoint(checkpoint.step))
+    return blueprint.placed(fitted.variables, fitted.optimizer_state, put)
 
 
-def restored_state(
-    setup: Setup, stored: Checkpoint, target: Init | None, key: jax.Array, inputs: Any
-) -> TrainState:
-    """Places a stored state, once it has proved to have the shapes that the task would build."""
-    if target is None or inputs is None:
-        target = stored.variables
-    build, variables = _builder(setup, target)
-    with explained("apply"):
-        shapes: TrainState = jax.eval_shape(build, variables, key, inputs)
-    fitted = conform(stored, Checkpoint(stored.step, *shapes))
-    state = TrainState(fitted.model_params, fitted.model_state, fitted.optimizer_state)
-    return setup.placement.put(state, setup.shardings(state))
+def _abstract(tree: PyTree) -> PyTree:
+    """Drops the arrays' shardings, which may be of another mesh than the loop's."""
+    return jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(jnp.shape(leaf), jnp.result_type(leaf)), tree
+    )
 
 
-def _builder(setup: Setup, init: Init) -> tuple[Any, Any]:
-    """Returns a compiled `(variables, key, inputs) -> state`, and the variables to give it."""
-    function, variables = (None, init) if isinstance(init, Mapping) else (init, None)
-
-    def build(variables: Any, key: jax.Array, inputs: Any) -> TrainState:
-        if function is not None:
-            variables = _initialise(setup, function, key, inputs)
-        # Copies, or the first step would consume the user's own arrays.
-        state: TrainState = jax.tree.map(_own_copy, _state_of(setup, variables, key, inputs))
-        if setup.placement.layout.strategy == "fsdp":  # The whole may not fit on one device.
-            state = jax.lax.with_sharding_constraint(state, setup.shardings(state))
-        return state
-
-    return setup.shared(("init", function), lambda: jax.jit(build)), variables
-
-
-def _initialise(setup: Setup, init: Callable[..., Any], key: jax.Array, inputs: Any) -> Any:
-    rngs = into_collection(jax.random.fold_in(key, 0), setup.streams.for_init)
-    with explained("init"):
-        variables = setup.placement.as_one_device(lambda: init(rngs, *inputs))
-    _check_variables(variables)
-    return variables
-
-
-def _state_of(setup: Setup, variables: Any, key: jax.Array, inputs: Any) -> TrainState:
-    def mutate() -> Any:
-        if inputs is None:
-            return {}
-        return setup.placement.as_one_device(lambda: setup.forward(variables, inputs, key)[1])
-
-    params, model_state = variables["params"], lasting_state(variables, mutate)
-    if setup.policy is not None:
-        params, model_state = setup.policy.to_master((params, model_state))
-    return TrainState(params, model_state, full_optimizer(setup.task).init(params))
-
-
-def _own_copy(leaf: Any) -> Any:
+def _own_copy(leaf: jax.Array) -> jax.Array:
+    """A step cannot consume a buffer that stands twice in its state."""
     array = jnp.asarray(leaf)
     return strongly_typed(array, array.dtype).copy()
 
 
-def _check_variables(variables: Any) -> None:
+def _check_init(init: object) -> None:
+    if isinstance(init, Mapping):
+        _check_variables(init)
+    elif isinstance(init, nn.Module) or not callable(init):
+        raise ValueError(
+            "init must be a model's init (model.init), its variables, a checkpoint "
+            f"or a checkpoint reader, but got a {type(init).__name__}"
+        )
+
+
+def _check_variables(variables: object) -> None:
     if isinstance(variables, Mapping) and not variables:
         raise ValueError('init gave no variables: the model has no "params" to train')
     if not isinstance(variables, Mapping) or "params" not in variables:

@@ -30,6 +30,9 @@ _NOTICE_SECONDS = 1.5
 class Stopper:
     """Decides whether the loop should stop, from the signals that have not yet had their effect."""
 
+    # Whether a checkpoint has been marked `is_preempted`, so that the loop may exit.
+    is_delivered = False
+
     def __init__(self) -> None:
         self.requested = self._agreed = False
         self._is_alone = jax.process_count() == 1

@@ -14,7 +14,6 @@ from flax_extra.data import ArrayData, digits
 from flax_extra.model import RNNLM, SmallCNN
 from flax_extra.optimizer import dynamic_loss_scale, label_by_layer, singd, static_loss_scale
 from flax_extra.training import TrainLoop, TrainTask
-from flax_extra.training._program import Program
 from tests.equations import product_types
 from tests.optimizer.cases import assert_close, assert_identical, random_params, train
 
@@ -228,42 +227,16 @@ def test_singd_learns_and_the_state_keeps_its_types(name, precision):
     assert {dtype.name for dtype in after} <= {"float32", "int32", "bool"}
 
 
-@pytest.fixture
-def traced_step(monkeypatch):
-    """Traces the step that a loop would compile for a task, and runs nothing."""
-
-    class Traced(Exception):
-        pass
-
-    def intercept(self, *args):
-        build(self, *args)
-        advance = self.advance
-
-        def trace(*arguments):
-            raise Traced(advance.trace(*arguments))
-
-        self.advance = trace
-
-    def traced_step(variables, task):
-        with pytest.raises(Traced) as caught:
-            next(loop(variables, task))
-        return caught.value.args[0]
-
-    build = Program.__init__
-    monkeypatch.setattr(Program, "__init__", intercept)
-    return traced_step
-
-
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", ["cnn", "rnnlm", "transformer"])
-def test_every_product_of_the_step_is_in_half_precision(traced_step, name, precision):
+def test_every_product_of_the_step_is_in_half_precision(name, precision):
     variables, apply, _, data = learning_problem(name)
     task = TrainTask(apply, optax.sgd(0.1), cross_entropy, data, precision=precision)
-    assert product_types(traced_step(variables, task).jaxpr) == {precision}
+    assert product_types(loop(variables, task).trace_step().jaxpr) == {precision}
 
 
 @pytest.mark.parametrize("optimizer", [optax.sgd(0.1), singd(0.1)], ids=["sgd", "singd"])
-def test_eight_micro_batches_at_least_halve_the_temporary_memory(traced_step, optimizer):
+def test_eight_micro_batches_at_least_halve_the_temporary_memory(optimizer):
     model = nn.Sequential([nn.Dense(64), jnp.tanh, nn.Dense(64), jnp.tanh, nn.Dense(2)])
     batch = np.zeros((4096, 2), np.float32), np.zeros(4096, np.int32)
     variables = {"params": random_params(model, batch[0])}
@@ -272,7 +245,14 @@ def test_eight_micro_batches_at_least_halve_the_temporary_memory(traced_step, op
         task = TrainTask(
             model.apply, optimizer, cross_entropy, [batch], n_micro_batches=n_micro_batches
         )
-        return traced_step(variables, task).lower().compile().memory_analysis().temp_size_in_bytes
+        return (
+            loop(variables, task)
+            .trace_step()
+            .lower()
+            .compile()
+            .memory_analysis()
+            .temp_size_in_bytes
+        )
 
     assert memory(8) <= memory(1) / 2
 

@@ -19,7 +19,7 @@ _REDUCTIONS = frozenset({"reduce_sum", "reduce_prod", "reduce_max", "reduce_min"
 
 def count_flops(function: Callable[..., Any], *args: Any) -> int:
     """Counts a scan's body for each step, a `while` loop's once, and a branch at its dearest."""
-    return _of_jaxpr(jax.make_jaxpr(function)(*args))
+    return flops_of(jax.make_jaxpr(function)(*args))
 
 
 def without_tuned_paths(apply: Callable[..., Any]) -> Callable[..., Any]:
@@ -33,13 +33,14 @@ def without_tuned_paths(apply: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: _jaxpr.rewrite(lambda: apply(*args, **kwargs), choose)
 
 
-def _of_jaxpr(jaxpr: Any) -> int:
+def flops_of(jaxpr: Any) -> int:
+    """As `count_flops`, for a function that is traced already."""
     return sum(map(_of_equation, jaxpr.eqns))
 
 
 def _of_equation(eqn: Any) -> int:
     name = eqn.primitive.name
-    if bodies := [_of_jaxpr(body) for body in _jaxpr.bodies(eqn)]:
+    if bodies := [flops_of(body) for body in _jaxpr.bodies(eqn)]:
         return max(bodies) if name == "cond" else sum(bodies) * int(eqn.params.get("length", 1))
     if name in ("dot_general", "conv_general_dilated"):
         return _of_product(eqn)

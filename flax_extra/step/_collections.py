@@ -1,18 +1,19 @@
 """Tells the state that a model keeps from the values that it sows, which last one step."""
 
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from flax.core import FrozenDict, scope
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from flax_extra.typing import PyTree, Variables
+
 _NEVER_STATE = ("params", "losses", "intermediates")
 
 
-def mutable_filter(mutable_collections: Any) -> Any:
+def mutable_filter(mutable_collections: scope.Filter) -> scope.Filter:
     """Returns Flax's filter for a step: sown losses always count, and params never mutate."""
     try:
         return scope.subtract_filters(scope.union_filters(mutable_collections, "losses"), "params")
@@ -23,15 +24,14 @@ def mutable_filter(mutable_collections: Any) -> Any:
         ) from error
 
 
-def sown_loss(mutated: Mapping[str, Any]) -> Any:
-    """Returns the sum of the `losses` collection."""
+def sown_loss(mutated: Variables) -> jax.Array | None:
+    """Returns the sum of the `losses` collection, if it has any."""
     losses = jax.tree.leaves(mutated.get("losses", {}))
-    return sum(jnp.sum(loss, dtype=jnp.result_type(loss, jnp.float32)) for loss in losses)
+    sums = [jnp.sum(loss, dtype=jnp.result_type(loss, jnp.float32)) for loss in losses]
+    return sum(sums[1:], sums[0]) if sums else None
 
 
-def lasting_state(
-    variables: Mapping[str, Any], mutate: Callable[[], Mapping[str, Any]]
-) -> dict[str, Any]:
+def lasting_state(variables: Variables, mutate: Callable[[], Variables]) -> Variables:
     """Returns the collections to carry between steps. `mutate` runs the model once."""
     state = {name: value for name, value in variables.items() if name not in _NEVER_STATE}
     entries = flatten_dict(state)
@@ -47,7 +47,7 @@ def lasting_state(
     return dict(unflatten_dict(kept))
 
 
-def carried_over(old: Any, new: Any, path: str = "") -> Any:
+def carried_over(old: PyTree, new: PyTree, path: str = "") -> PyTree:
     """Returns `old` with the values of `new`, less what was sown into `new`."""
     if not isinstance(old, dict | FrozenDict):
         return new
@@ -61,7 +61,7 @@ def carried_over(old: Any, new: Any, path: str = "") -> Any:
     return type(old)(entries)
 
 
-def _warn_unless_sown(value: Any, path: str) -> None:
+def _warn_unless_sown(value: PyTree, path: str) -> None:
     entries = flatten_dict({path: value})
     created = ["/".join(keys) for keys, entry in entries.items() if type(entry) is not tuple]
     if created:

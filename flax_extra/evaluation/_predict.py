@@ -1,0 +1,86 @@
+"""A trained model's outputs for new inputs."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+
+import jax
+
+from flax_extra._internal.batch import Batch, row_arrays
+from flax_extra._internal.checks import whole_number
+from flax_extra.data import ArrayData
+from flax_extra.evaluation._runner import BatchRunner, joined, placement_for
+from flax_extra.precision import Policy, as_policy
+from flax_extra.sharding import Peers
+from flax_extra.state import Checkpoint
+from flax_extra.step import Forward, check_function
+from flax_extra.typing import Apply, Devices, PyTree, Variables
+
+
+def predict(
+    apply: Apply,
+    weights: Checkpoint | Variables,
+    inputs: PyTree | Iterator[PyTree],
+    *,
+    batch_size: int = 256,
+    precision: Policy | str | None = None,
+    devices: Devices = None,
+) -> PyTree:
+    """Runs a model on any number of examples, a batch at a time, and returns NumPy arrays.
+
+    With several processes, give each the same inputs. They share the work, and each gets all the
+    outputs.
+
+    Args:
+        apply: The model's `apply`, in evaluation mode.
+        weights: A checkpoint, whose `eval_variables` are used, or a model's variables.
+        inputs: An array, a tuple of arguments or any pytree, with a row for each example. It may
+            also be an iterator of such, for more than fits in memory.
+        batch_size: The examples in a batch, over all devices.
+        precision: A `Policy` or a dtype's name, for mixed precision.
+        devices: A list of devices, how many, or a mesh. By default those that trained the
+            checkpoint, or else all.
+
+    Returns:
+        What `apply` returns, with the rows of all the batches joined in their order.
+
+    >>> import numpy as np
+    >>> from flax import linen as nn
+    >>> model, x = nn.Dense(3), np.ones((1000, 2))
+    >>> predict(model.apply, model.init(jax.random.key(0), x[:1]), x).shape
+    (1000, 3)
+    """
+    check_function("apply", apply)
+    whole_number("batch_size", batch_size)
+    if not isinstance(weights, Checkpoint | Mapping):
+        raise ValueError(
+            "weights must be a Checkpoint or a model's variables, but got a "
+            f"{type(weights).__name__}: for a stored run, pass a reader's read()"
+        )
+    variables = weights.eval_variables if isinstance(weights, Checkpoint) else weights
+    layout = weights.layout if isinstance(weights, Checkpoint) else None
+    forward = Forward(apply, as_policy(precision), None, None)
+
+    def outputs_of(
+        variables: Variables, rows: Batch, key: jax.Array, _: jax.Array, peers: Peers
+    ) -> PyTree:
+        outputs, _ = forward.call(variables, rows.inputs, {}, key)
+        _check_rows(outputs, rows)
+        return peers.concatenate(outputs) if row_arrays(rows) else outputs
+
+    parts = inputs if isinstance(inputs, Iterator) else [inputs]
+    batches = (batch for part in parts for batch in ArrayData(part, (), batch_size))
+    runner = BatchRunner(outputs_of, placement_for(layout, devices), warn=devices is not None)
+    results = runner.results(variables, batches, jax.random.key(0), 0, itertools.count(1))
+    if not (found := [outputs for _, outputs in results]):
+        raise ValueError("inputs is empty: the iterator gave nothing; it may have been used up")
+    return joined(found, "predict")
+
+
+def _check_rows(outputs: PyTree, rows: Batch) -> None:
+    for path, leaf in jax.tree.leaves_with_path(outputs) if row_arrays(rows) else ():
+        if (shape := jax.numpy.shape(leaf))[:1] != (rows.n_rows,):
+            raise ValueError(
+                f"outputs{jax.tree_util.keystr(path)} has the shape {shape} for {rows.n_rows} "
+                "examples, so it cannot be joined across batches: wrap apply to return only "
+                "arrays with a row for each example"
+            )

@@ -1,0 +1,45 @@
+"""What a loop notes in each checkpoint for a later one, and what that one makes of it."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+from flax_extra._internal.origin import origin_of
+from flax_extra.state import Checkpoint
+
+_STOPPED = "stopped/"
+
+
+class LoopState(NamedTuple):
+    """JSON values, stored with the checkpoint. Format 1 has none of them.
+
+    Attributes:
+        key: The bits of the run's key.
+        hyperparameters: The values that the script gave to those in the optimizer's state.
+        is_due: Whether an undisturbed run has a checkpoint at this step too.
+        totals: The metric totals of an interval that preemption has cut in two.
+        n_strikes: The steps skipped in a row that count toward `skip_non_finite`.
+    """
+
+    key: list[int] | None = None
+    hyperparameters: dict[str, object] | None = None
+    is_due: bool = False
+    totals: dict[str, list[float]] | None = None
+    n_strikes: int = 0
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> Self:
+        stored = origin_of(checkpoint).loop_state
+        return cls(**{name: stored[name] for name in cls._fields if name in stored})
+
+    def announce_changed_key(self, key: list[int], announce: Callable[[str], None]) -> None:
+        if self.key not in (None, key):
+            announce(
+                "The run was started with another random key: from here on, dropout and other "
+                "random draws follow the new rnkey."
+            )
+
+
+def has_stopped_early(checkpoint: Checkpoint) -> bool:
+    """Whether a stage had ended the run at this checkpoint."""
+    entries = checkpoint.stage_state.items()
+    return any(str(name).startswith(_STOPPED) and value is True for name, value in entries)
