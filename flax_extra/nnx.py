@@ -270,7 +270,8 @@ def _variables(module: nnx.Module, place: Callable[..., jax.Array]) -> dict[str,
     """A module's variables. An annotated one is passed through `place`, and boxed."""
 
     def boxed(leaf: object) -> PyTree:
-        value, metadata = _value_of(leaf), getattr(leaf, "get_metadata", dict)()
+        value = _value_of(leaf)
+        metadata = leaf.get_metadata() if isinstance(leaf, nnx.Variable) else {}
         if not (metadata.get("out_sharding") and hasattr(value, "shape")):
             return value
         # With logical names resolved, this is a PartitionSpec, a NamedSharding or a Format.

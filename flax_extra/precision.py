@@ -1,5 +1,6 @@
 """Mixed precision: matrix products in half precision, and everything else in float32."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from flax_extra._internal.checks import floating_dtype
-from flax_extra._internal.jaxpr import autocast
+from flax_extra._internal.jaxpr import autocast, autocast_calls
 
 __all__ = ["Policy", "cast"]
 
@@ -98,3 +99,13 @@ def as_policy(precision: Policy | DTypeLike | None) -> Policy | None:
         return precision
     dtype = floating_dtype("precision", precision)
     return Policy(dtype, dtype if dtype.itemsize > 4 else jnp.float32)
+
+
+def allowing_fused_attention(policy: Policy | None) -> contextlib.AbstractContextManager[None]:
+    """The context for what runs a model outside `autocast`, as `init` does.
+
+    cuDNN's attention refuses float32, so it gets the compute dtype there too.
+    """
+    if policy is None:
+        return contextlib.nullcontext()
+    return autocast_calls.wrapped_for(jnp.dtype(policy.compute_dtype))

@@ -31,7 +31,7 @@ _MOVES = frozenset(
 
 def call(dtype: _DType, fn: Callable[..., _T], /, *args: object, **kwargs: object) -> _T:
     """Calls `fn` with its products in `dtype`. Every other value keeps the dtype that it had."""
-    if dtype == jnp.float32 and not jax.config.jax_enable_x64:
+    if dtype == jnp.float32 and not jax.enable_x64.value:
         # Nothing needs casting down. Left untraced, a block can create and update Flax variables.
         with autocast_calls.suspended(), source_info_util.transform_name_stack(_DECIDED):
             return fn(*args, **kwargs)
@@ -140,7 +140,9 @@ def _with_wide_result(
     """A product with a `wide` result, whose backward pass still multiplies in half precision."""
     product = jax.custom_jvp(core.transparent(lambda a, b: multiply(a, b, wide)))
 
-    def jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+    def jvp(
+        primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
         (a, b), (a_dot, b_dot) = primals, tangents
         terms = [
             multiply(x, y, a.dtype).astype(wide)

@@ -59,8 +59,7 @@ def _in_half_precision(attention: Callable[..., PyTree]) -> Callable[..., PyTree
         if dtype not in (jnp.bfloat16, jnp.float16):
             return attention(query, key, value, bias, *args, **kwargs)
         if bias is not None:  # A bias that masks with -1e9 must not become infinite.
-            limit = float(jnp.finfo(dtype).max)
-            bias = jnp.clip(bias.astype(jnp.float32), -limit, limit).astype(dtype)
+            bias = jnp.nan_to_num(bias.astype(dtype), nan=jnp.nan)
         results = attention(*(x.astype(dtype) for x in (query, key, value)), bias, *args, **kwargs)
         return jax.tree.map(lambda x: x.astype(query.dtype) if x.dtype == dtype else x, results)
 
@@ -108,12 +107,18 @@ _wrappers = _Wrappers()
 
 
 @contextlib.contextmanager
+def wrapped_for(dtype: np.dtype[np.generic]) -> Iterator[None]:
+    """Puts the wrappers in place. Only fused attention then computes anything differently."""
+    with _wrappers, _compute_dtype(dtype):
+        yield
+
+
+@contextlib.contextmanager
 def tracing_for(dtype: np.dtype[np.generic]) -> Iterator[None]:
     """The context in which to trace a function whose products will be cast to `dtype`."""
     # A global default would make every product look as if it had been given a `precision`.
     with (
-        _wrappers,
-        _compute_dtype(dtype),
+        wrapped_for(dtype),
         _hidden_precision(default_precision()),
         jax.default_matmul_precision(None),
     ):
@@ -129,5 +134,5 @@ def suspended() -> Iterator[None]:
 
 def default_precision() -> str | None:
     """The value of `jax_default_matmul_precision`, also where `tracing_for` hides it."""
-    precision: str | None = jax.config.jax_default_matmul_precision or _hidden_precision.value
+    precision: str | None = jax.default_matmul_precision.value or _hidden_precision.value
     return precision

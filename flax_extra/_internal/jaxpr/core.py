@@ -163,7 +163,7 @@ def evaluate(
     values.update(zip(inner.invars, args, strict=True))
     entered = {site[0] for site in rules}
 
-    def read(atom: Var | Literal) -> jax.Array:
+    def read(atom: Var | Literal) -> Any:
         return atom.val if isinstance(atom, Literal) else values[atom]
 
     for index, eqn in enumerate(inner.eqns):
@@ -209,13 +209,13 @@ def _enter(
             branches = [functools.partial(run, which) for which in range(len(bodies(eqn)))]
             if platforms := eqn.params.get("branches_platforms"):
                 return _by_platform(platforms, branches, operands[1:])
-            return lax.switch(operands[0], branches, *operands[1:])
+            return list(lax.switch(operands[0], branches, *operands[1:]))
         case "remat2":
             options = {
                 "policy": eqn.params["policy"],
                 "prevent_cse": bool(eqn.params["prevent_cse"]),
             }
-            return jax.checkpoint(functools.partial(run, 0), **options)(*operands)
+            return list(jax.checkpoint(functools.partial(run, 0), **options)(*operands))
     return run(0, *operands)
 
 
@@ -258,7 +258,7 @@ def _by_platform(
 ) -> Sequence[jax.Array]:
     pairs = zip(platforms, branches, strict=True)
     by_name = {name: branch for names, branch in pairs for name in names or ["default"]}
-    return lax.platform_dependent(*operands, **by_name)
+    return list(lax.platform_dependent(*operands, **by_name))
 
 
 def canonical_convolutions(fn: Callable[P, T]) -> Callable[P, T]:
