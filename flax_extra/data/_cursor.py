@@ -61,7 +61,8 @@ class Cursor:
         Raises:
             ValueError: If the data cannot go back. Nothing has changed then.
         """
-        reader, target = self._reader, own_position(checkpoint.data_state, checkpoint.step)
+        reader = self._reader
+        target = reader.completed(own_position(checkpoint.data_state, checkpoint.step))
 
         def has_to_move() -> bool:
             if (self._shares or reader).position().is_same(target):

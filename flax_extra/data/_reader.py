@@ -46,7 +46,8 @@ class Reader:
         self._quick: Iterator[PyTree] | None = None  # The iterator, while `take` needs no checks.
 
         self._snapshot: Snapshot | None = None
-        self._takes_snapshots = False  # Evaluation needs none.
+        self._first_snapshot: Snapshot | None = None
+        self._takes_snapshots = False  # Not until a position is wanted: evaluation needs none.
         self._is_at_counts = True  # Whether nothing was drawn since the last batch taken.
         self._next_snapshot_time = 0.0
 
@@ -101,9 +102,16 @@ class Reader:
         """Returns the position. `exact` asks the loader for its state, if it can be asked."""
         if self._target is not None:
             return self._target
+        self._takes_snapshots |= exact
         if self._loader.is_in_memory or (exact and not self._stop.requested):
             self._take_snapshot()
         return Position(self._counts(), self._snapshot, self._settings)
+
+    def completed(self, target: Position) -> Position:
+        """Gives the state that the data began with to a position at the beginning."""
+        if target.snapshot is None and not target.counts.n_used:
+            return target._replace(snapshot=self._first_snapshot)
+        return target
 
     def can_restore(self, target: Position) -> bool:
         """Whether the data's own state may lead to `target`. Unopened data has yet to show it."""
@@ -166,7 +174,7 @@ class Reader:
         if self._iterator is None or self._stop.requested or sys.is_finalizing():
             return
         if self._loader.is_worth_closing(self._iterator, workers_too=workers_too):
-            self._plan_to_reopen(self.position())
+            self._plan_to_reopen(self.position(exact=self._takes_snapshots))
             self._set_iterator(None, self._open_epoch)
 
     def _attempt(self, action: Callable[..., None], *arguments: object) -> None:
@@ -210,7 +218,7 @@ class Reader:
             return
         if self._sizes_after_restore is not None:
             self._compare_batch_size(self._sizes_after_restore, self._ahead.n_rows)
-        elif self._n_used == 0 and self._takes_snapshots:
+        elif self._n_used == 0:
             self._note_first_batch(self._ahead)
 
     def _draw(self, may_restart: bool) -> PyTree:
@@ -270,6 +278,8 @@ class Reader:
             if self._n_used:
                 spacing = _SNAPSHOT_SPACING * (time.perf_counter() - started)
                 self._next_snapshot_time = started + spacing
+            else:
+                self._first_snapshot = self._snapshot
 
     def _restore(self, target: Position) -> bool:
         """Goes to the snapshot of `target`, and tells whether the data could."""

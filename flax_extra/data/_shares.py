@@ -77,7 +77,7 @@ class Shares:
         self._process = jax.process_index()
         self._unsent: deque[_Share] = deque()
         self._agreed: deque[_Step] = deque()
-        self._position = reader.position()  # After the last batch taken.
+        self._position = reader.position(exact=False)  # After the last batch taken.
         self._template: Batch | None = None  # Gives its shapes to the share of a process with none.
         self._is_global = False
         self._last_allowed, self._window = 0, 1

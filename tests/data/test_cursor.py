@@ -7,9 +7,9 @@ import grain
 import numpy as np
 import pytest
 
-from flax_extra.data import ArrayData
+from flax_extra.data import ArrayData, Cursor
 from flax_extra.state import Checkpoint
-from tests.data.cursors import IDS, ROWS, Run, cut
+from tests.data.cursors import IDS, ROWS, AllDevices, Run, cut
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|set_vital|worker processes)")
 
@@ -90,7 +90,7 @@ def hugging_face_in_torchdata(size=4):
 
 
 class HuggingFacePairs:
-    """The wrapper that the manual shows."""
+    """Wraps a stream as the manual does."""
 
     def __init__(self):
         self.dataset = hugging_face_stream().batch(4)
@@ -158,7 +158,7 @@ def test_a_resume_is_exact_however_the_checkpoint_came_about(make):
 @pytest.mark.parametrize("make", REPEATABLE)
 def test_seeking_back_and_forth_in_mid_run(make):
     run, checkpoints, expected = Run(make()), {}, []
-    checkpoints[0] = run.checkpoint(look_ahead=False)
+    checkpoints[0] = Checkpoint(0)
     for step in range(1, 11):
         expected += run.take(1)
         checkpoints[step] = run.checkpoint()
@@ -209,6 +209,12 @@ def test_nothing_is_read_ahead_unasked_and_a_state_is_restored_without_replay():
     assert data.at == 200
     assert Run(fresh, stored).rows(1)[0] == 200
     assert fresh.n_touches <= 3
+
+
+def test_a_cursor_that_gave_no_sample_still_stores_the_state():
+    cursor = Cursor(Counter(), AllDevices(), wait_for_devices=None)
+    cursor.take(1, may_restart=True)
+    assert cursor.data_state()["state"] == {"at": 4}
 
 
 def test_a_fetch_that_fails_on_a_stop_leaves_the_position_right():

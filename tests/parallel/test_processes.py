@@ -2,25 +2,20 @@
 
 import json
 import signal
-import socket
+
+import pytest
 
 from flax_extra.checkpoint import CheckpointFileReader
+from tests.parallel.pair import run_two
 from tests.parallel.worker import train
-from tests.toys import assert_close, start_python
+from tests.toys import assert_close
+
+
+pytestmark = pytest.mark.slow
 
 
 def run_pair(root, *jobs):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    code = "from tests.parallel.worker import main; main()"
-    pair = [start_python(code, port, n, root, json.dumps(jobs), n_devices=2) for n in (0, 1)]
-    try:
-        outputs = [process.communicate(timeout=240) for process in pair]
-    finally:
-        for process in pair:
-            process.kill()
-    return [process.returncode for process in pair], outputs
+    return run_two("from tests.parallel.worker import main; main()", root, json.dumps(jobs))
 
 
 def assert_as_alone(root, name, n_steps):

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import sys
 from pathlib import Path
 
 import jax
@@ -15,6 +14,7 @@ from flax_extra.checkpoint import CheckpointFileReader, CheckpointFileWriter, Su
 from flax_extra.data import ArrayData
 from flax_extra.evaluation import EvalLoop, EvalTask
 from flax_extra.optimizer import singd
+from tests.parallel.pair import join
 from tests.toys import KEY, Net, arrays, batches, make_loop, mse
 
 # Batches of 8, 8 and 1 or 3: the last shares are uneven, and in training one is empty.
@@ -58,21 +58,11 @@ def train(name, folder, n_steps, on_step=None, interval=4):
 
 
 def main():
-    port, process, root, jobs = sys.argv[1:]
-    address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(
-        address,
-        num_processes=2,
-        process_id=int(process),
-        coordinator_bind_address=address,
-        cluster_detection_method="deactivate",
-        heartbeat_timeout_seconds=10,
-        shutdown_timeout_seconds=10,
-    )
+    root, jobs = join(heartbeat_timeout_seconds=10, shutdown_timeout_seconds=10)
     for name, n_steps, signal_name, at in json.loads(jobs):
 
         def on_step(progress, signal_name=signal_name, at=at):
-            if process == "1" and progress.step == at:
+            if jax.process_index() == 1 and progress.step == at:
                 os.kill(os.getpid(), signal.Signals[signal_name])
 
         train(
