@@ -4,11 +4,13 @@ What JSON cannot say becomes an object with a `"$type"` key. Large arrays stay o
 """
 
 import base64
+import functools
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,40 +19,51 @@ from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
 from flax_extra._internal.trees import path_name, record
+from flax_extra.typing import PyTree
 
-Location = tuple[str, ...]
-Arrays = dict[Location, NDArray[Any]]
+Json: TypeAlias = Any
+Location: TypeAlias = tuple[str, ...]
+HostArray: TypeAlias = NDArray[np.generic]
+Array: TypeAlias = jax.Array | HostArray
+Arrays: TypeAlias = dict[Location, Array]
 
 _TYPE = "$type"
 
 
-def encode(position: Any) -> bytes:
+@dataclass(frozen=True)
+class Reference:
+    """An array that is stored outside the JSON."""
+
+    at: Location
+    shape: tuple[int, ...]
+    dtype: np.dtype[np.generic]
+
+
+def encode(position: PyTree) -> bytes:
     """Returns a data source's state as bytes, which another process can `decode`."""
     return json.dumps(to_json(position, ("data_state",))).encode()
 
 
-def decode(message: bytes) -> Any:
+def decode(message: bytes) -> PyTree:
     """Undoes `encode`."""
-    return from_json(json.loads(message), {})
+    return from_json(json.loads(message))
 
 
-def to_json(value: Any, at: Location, arrays: Arrays | None = None) -> Any:
+def to_json(value: object, at: Location, arrays: Arrays | None = None) -> Json:
     """Returns `value` as JSON values.
 
     Args:
         value: What to encode.
         at: Where `value` stands in the checkpoint.
-        arrays: Receives the numeric arrays. Without it they are spelled out in the JSON.
+        arrays: Receives the numeric arrays, which are neither read nor copied. Without it they
+            are spelled out in the JSON.
     """
     match value:
         case jax.Array() if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
             data = to_json(jax.random.key_data(value), at, arrays)
             return {_TYPE: "key", "impl": str(jax.random.key_impl(value)), "data": data}
-        case jax.Array():
-            return _encode_array(_to_host(value), at, arrays)
-        case np.ndarray():
-            # The user may write to it while a background save is still reading.
-            return _encode_array(np.array(value, value.dtype.newbyteorder("=")), at, arrays)
+        case jax.Array() | np.ndarray():
+            return _encode_array(value, at, arrays)
         case np.generic():
             return {_TYPE: "scalar", "array": _encode_array(np.asarray(value), at, arrays)}
         case float() if not math.isfinite(value):
@@ -73,22 +86,32 @@ def to_json(value: Any, at: Location, arrays: Arrays | None = None) -> Any:
     raise _unstorable(at, f"a {type(value).__name__}")
 
 
-def from_json(value: Any, arrays: Arrays) -> Any:
-    """Undoes `to_json`."""
+def from_json(value: Json, load: Callable[[Reference], object] = lambda found: found) -> PyTree:
+    """Undoes `to_json`.
+
+    Args:
+        value: What `to_json` returned.
+        load: Gives an array that is stored outside, or its `jax.ShapeDtypeStruct`. By default
+            the `Reference` takes its place.
+    """
     if isinstance(value, list):
-        return [from_json(item, arrays) for item in value]
+        return [from_json(item, load) for item in value]
     if not isinstance(value, dict):
         return value
-    parts = {key: from_json(item, arrays) for key, item in value.items()}
+    parts = {key: from_json(item, load) for key, item in value.items()}
     match parts.get(_TYPE):
         case None:
             return parts
         case "array":
-            return _decode_array(parts, arrays)
+            shape, dtype = tuple(parts["shape"]), np.dtype(parts["dtype"])
+            if "at" in parts:
+                return load(Reference(tuple(parts["at"]), shape, dtype))
+            return np.ndarray(shape, dtype, bytearray(base64.b64decode(parts["base64"])))
         case "key":
-            return jax.random.wrap_key_data(parts["data"], impl=parts["impl"])
+            return _as_key(parts["data"], parts["impl"])
         case "scalar":
-            return parts["array"][()]
+            array = parts["array"]
+            return array[()] if isinstance(array, np.ndarray) else array
         case "float":
             return float(parts["value"])
         case "complex":
@@ -104,7 +127,14 @@ def from_json(value: Any, arrays: Arrays) -> Any:
     raise ValueError(f"unknown {_TYPE} {parts[_TYPE]!r}")
 
 
-def _encode_mapping(mapping: Mapping[Any, Any], at: Location, arrays: Arrays | None) -> Any:
+def _as_key(data: jax.Array | Reference | jax.ShapeDtypeStruct, impl: str) -> object:
+    if isinstance(data, Reference):
+        return data
+    wrap = functools.partial(jax.random.wrap_key_data, impl=impl)
+    return jax.eval_shape(wrap, data) if isinstance(data, jax.ShapeDtypeStruct) else wrap(data)
+
+
+def _encode_mapping(mapping: Mapping[object, object], at: Location, arrays: Arrays | None) -> Json:
     items = [
         [to_json(key, at), to_json(item, (*at, name), arrays)]
         for name, (key, item) in zip(_names(mapping), mapping.items(), strict=True)
@@ -114,7 +144,7 @@ def _encode_mapping(mapping: Mapping[Any, Any], at: Location, arrays: Arrays | N
     return {_TYPE: "dict", "items": items}
 
 
-def _names(keys: Iterable[Any]) -> list[str]:
+def _names(keys: Iterable[object]) -> list[str]:
     """Spells keys so that Orbax, which joins them with dots, keeps them apart."""
     names = [re.sub(r"[^\w-]", _escape, str(key), flags=re.ASCII) or "%" for key in keys]
     return names if len(set(names)) == len(names) else [str(i) for i in range(len(names))]
@@ -124,32 +154,25 @@ def _escape(match: re.Match[str]) -> str:
     return "".join(f"%{byte:02X}" for byte in match[0].encode(errors="surrogatepass"))
 
 
-def _to_host(array: jax.Array) -> NDArray[Any]:
+def _to_host(array: Array) -> HostArray:
     """Returns the whole of an array, which takes a collective if other processes have shards."""
-    if array.is_fully_addressable or array.is_fully_replicated:
+    if isinstance(array, np.ndarray) or array.is_fully_addressable or array.is_fully_replicated:
         return np.asarray(array)
     return np.asarray(multihost_utils.process_allgather(array, tiled=True))
 
 
-def _encode_array(array: NDArray[Any], at: Location, arrays: Arrays | None) -> Any:
+def _encode_array(array: Array, at: Location, arrays: Arrays | None) -> Json:
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
     numeric = array.dtype == bool or jnp.issubdtype(array.dtype, np.number)
     if not numeric and array.dtype.kind not in "SUMm":
         raise _unstorable(at, f"an array of dtype {array.dtype}")
     dtype = array.dtype.name if numeric else array.dtype.str
     header = {_TYPE: "array", "dtype": dtype, "shape": list(array.shape)}
     if arrays is None or not numeric or array.size == 0:
-        return {**header, "base64": base64.b64encode(array.tobytes()).decode()}
-    # Orbax knows only some of the 8-bit floats and narrower integers.
-    narrow = array.itemsize == 1 and array.dtype.name not in ("bool", "int8")
-    arrays[at] = array.view(np.uint8) if narrow else array
+        return {**header, "base64": base64.b64encode(_to_host(array).tobytes()).decode()}
+    arrays[at] = array
     return {**header, "at": list(at)}
-
-
-def _decode_array(parts: dict[str, Any], arrays: Arrays) -> NDArray[Any]:
-    dtype: np.dtype[Any] = np.dtype(parts["dtype"])
-    if "at" in parts:
-        return arrays[tuple(parts["at"])].view(dtype)
-    return np.ndarray(parts["shape"], dtype, bytearray(base64.b64decode(parts["base64"])))
 
 
 def _unstorable(at: Location, what: str) -> ValueError:

@@ -1,7 +1,8 @@
 """Stages that save and report checkpoints, and the readers that resume from them."""
 
 from flax_extra.checkpoint._best import HighestCheckpointFileWriter, LowestCheckpointFileWriter
-from flax_extra.checkpoint._format import DamagedCheckpointError
+from flax_extra.checkpoint._every import every
+from flax_extra.checkpoint._integrity import DamagedCheckpointError
 from flax_extra.checkpoint._reader import (
     CheckpointFileReader,
     HighestCheckpointFileReader,
@@ -27,4 +28,5 @@ __all__ = [
     "LowestCheckpointFileWriter",
     "SummaryLogger",
     "SummaryWriter",
+    "every",
 ]

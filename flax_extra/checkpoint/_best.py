@@ -1,23 +1,25 @@
-"""The stages that keep the checkpoint with the lowest or the highest value of a metric."""
+"""The stages that keep the checkpoints with the lowest or the highest values of a metric."""
 
-import functools
 import math
 import os
-import shutil
-from typing import ClassVar
+from pathlib import Path
+from typing import ClassVar, Literal
 
+import jax
+
+from flax_extra._internal.checks import whole_number
 from flax_extra._internal.files import local_folder
-from flax_extra._internal.processes import on_first
-from flax_extra.checkpoint import _folder
+from flax_extra._internal.processes import on_every, on_first
+from flax_extra.checkpoint import _commit, _folder, _format, _retention
+from flax_extra.checkpoint._save import discard, explaining_failure
 from flax_extra.checkpoint._writer import Writer
 from flax_extra.state import Checkpoint
 
 
 class BestWriter(Writer):
-    """Saves a checkpoint when it beats the one on the disk, the only record of the best."""
+    """Saves a checkpoint when it beats one of those on disk, the only record of the best."""
 
-    _mode: ClassVar[str]
-    _worst: ClassVar[float]
+    _mode: ClassVar[Literal["lowest", "highest"]]
 
     def __init__(
         self,
@@ -25,89 +27,149 @@ class BestWriter(Writer):
         metric: str,
         group: str = "eval",
         *,
+        keep: int = 1,
         overwrite: bool = True,
         background: bool = False,
     ) -> None:
         root = local_folder("output_dir", output_dir)
-        shelf = _folder.Criterion(self._mode, metric, group).shelf(root)
-        super().__init__(root, shelf, 1, overwrite, background)
         self.metric = metric
         self.group = group
-        self._best: float | None = None
+        self._criterion = _folder.Criterion(self._mode, metric, group)
+        self._keep = whole_number("keep", keep)
+        self._lowest_cost: float | None = None
         self._joined_run: str | None = None
+        super().__init__(root, self._criterion.series(root), overwrite, background)
 
     @property
     def best_metric(self) -> float:
         """The best value so far: before the first call, that of the checkpoint in the folder."""
-        return self._stored_best() if self._best is None else self._best
+        cost = self._stored_lowest_cost() if self._lowest_cost is None else self._lowest_cost
+        return self._criterion.cost(cost)
 
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
-        """Saves `checkpoint` if it is the best of its run, and returns it."""
-        score = self._score(checkpoint)
-        self._best = None
-        best, improved = on_first(lambda: self._judge(checkpoint))
-        if improved:
-            self._save(checkpoint)
-        self._best = score if improved else best
-        return checkpoint
-
-    def _score(self, checkpoint: Checkpoint) -> float:
-        return float(checkpoint.metric(self.metric, self.group))
-
-    def _beats(self, score: float, best: float) -> bool:
-        # Strict, so that neither a tie nor NaN wins.
-        return score < best if self._mode == "lowest" else score > best
-
-    def _stored_best(self, run_id: str | None = None) -> float:
-        for stored in filter(None, map(_folder.summary, reversed(_folder.steps(self._shelf)))):
-            return self._score(stored) if run_id in (None, stored.run_id) else self._worst
-        return self._worst
-
-    def _judge(self, checkpoint: Checkpoint) -> tuple[float, bool]:
-        """Returns the value to beat, and whether `checkpoint` does."""
-        self._claim(checkpoint.step)
+        """Saves `checkpoint` if it is among the best of its run, and returns it."""
+        if checkpoint.is_preempted:  # An undisturbed run would not have judged it.
+            return checkpoint
+        checkpoint.metric(self.metric, self.group)
+        self._lowest_cost = None
+        self._wait()
         if self._joined_run != checkpoint.run_id:
-            self._clear_shelf(checkpoint)
+            self._set_aside_stale(checkpoint)
             self._catch_up(checkpoint)
             self._joined_run = checkpoint.run_id
-        best = self._stored_best(checkpoint.run_id)
-        return best, self._beats(self._score(checkpoint), best)
+        lowest_cost, is_admitted = on_first(lambda: self._judge(checkpoint))
+        if is_admitted:
+            self._save(checkpoint)
+        self._lowest_cost = lowest_cost
+        return checkpoint
 
-    def _clear_shelf(self, checkpoint: Checkpoint) -> None:
-        """Sets aside a best that is damaged or another run's, even if none takes its place."""
-        damaged = [folder for folder in _folder.steps(self._shelf) if not _folder.is_whole(folder)]
-        stale = list(dict.fromkeys(self._of_other_runs(checkpoint.run_id) + damaged))
-        if stale:
-            self._require_consent(checkpoint.step, stale)
-            with self._explaining_failure(checkpoint.step):
-                aside = _folder.set_aside(self.output_dir, stale)
-            self._announce(checkpoint.step, stale, aside)
+    def __repr__(self) -> str:
+        names = f"{str(self.output_dir)!r}, {self.metric!r}, {self.group!r}"
+        return f"{type(self).__name__}({names}, keep={self._keep})"
+
+    def _cost(self, checkpoint: Checkpoint) -> float:
+        return float(_retention.cost_of(checkpoint, self._criterion))
+
+    def _ranked(self) -> dict[Path, Checkpoint]:
+        return _retention.ranked(self._series, self._criterion)
+
+    def _stored_lowest_cost(self) -> float:
+        return min(map(self._cost, self._ranked().values()), default=math.inf)
+
+    def _judge(self, checkpoint: Checkpoint) -> tuple[float, bool]:
+        """Returns the lowest cost, counting `checkpoint`, and whether to save it."""
+        self._claim(checkpoint.step)
+        cost = self._cost(checkpoint)
+        rivals = [rival for rival in self._ranked().values() if rival.run_id == checkpoint.run_id]
+        unbeaten = [rival.step for rival in rivals if self._cost(rival) <= cost]
+        has_room = len(unbeaten) < self._keep and checkpoint.step not in unbeaten
+        return min([cost, *map(self._cost, rivals)]), has_room and cost < math.inf
+
+    def _in_the_way_of(self, checkpoint: Checkpoint) -> list[Path]:
+        found = _folder.steps(self._series)
+        others = [f for f in self._ranked() if _folder.step_of(f) != checkpoint.step]
+        staying = others[: self._keep - 1]
+        return [f for f in found if _folder.step_of(f) >= checkpoint.step and f not in staying]
+
+    def _surplus(self) -> list[Path]:
+        return list(self._ranked())[self._keep :]
+
+    def _is_intact_for_all(self, folder: Path) -> bool:
+        """Verifies a step, each process a part of it."""
+        part, n_parts = jax.process_index(), jax.process_count()
+        return all(on_every(lambda: self._is_intact(folder, part, n_parts)))
+
+    def _set_aside_stale(self, checkpoint: Checkpoint) -> None:
+        """Moves another run's steps and any damaged best, even if none takes their place."""
+        root, step = self.output_dir, checkpoint.step
+        stale: list[Path] = []
+
+        def list_own() -> list[str]:
+            self._claim(step)
+            stale.extend(_retention.of_other_runs(root, checkpoint.run_id))
+            return [folder.name for folder in _folder.steps(self._series) if folder not in stale]
+
+        def move() -> None:
+            if stale:
+                self._require_consent(step, stale)
+                with explaining_failure(root, step):
+                    aside = _retention.set_aside(root, stale)
+                self._announce(step, stale, aside)
+
+        own = [self._series / name for name in on_first(list_own)]
+        stale += [folder for folder in own if not self._is_intact_for_all(folder)]
+        on_first(move)
 
     def _catch_up(self, checkpoint: Checkpoint) -> None:
-        """Judges the regular steps before a resume, which a kill may have kept from this stage."""
-        for missed in filter(None, map(_folder.summary, _folder.steps(self.output_dir))):
-            if missed.run_id != checkpoint.run_id or missed.step >= checkpoint.step:
-                continue
-            folder = self.output_dir / str(missed.step)
-            score = missed.metrics.get(self.group, {}).get(self.metric, math.nan)
-            if self._beats(score, self._stored_best()) and _folder.is_whole(folder):
-                displaced = self._displaced_by(missed)
-                self._require_consent(missed.step, displaced)
-                self._store(missed.step, functools.partial(shutil.copytree, folder), displaced)
+        """Judges the run's earlier regular steps, which this stage may not have seen."""
+
+        def best_missed() -> str | None:
+            for folder, missed in _retention.ranked(self.output_dir, self._criterion).items():
+                is_earlier = missed.run_id == checkpoint.run_id and missed.step < checkpoint.step
+                if is_earlier and folder.name not in tried and self._judge(missed)[1]:
+                    return folder.name
+            return None
+
+        # The best comes first, so that no step is copied only to be beaten.
+        tried: list[str] = []
+        while name := on_first(best_missed):
+            tried.append(name)
+            if self._is_intact_for_all(self.output_dir / tried[-1]):
+                on_first(lambda: self._copy(self.output_dir / tried[-1]))
+
+    def _copy(self, source: Path) -> None:
+        step = _folder.step_of(source)
+        with self._claim(step).deleting:  # The regular writer may be pruning in the background.
+            if not (missed := _format.summary(source)):
+                return
+            displaced = self._displaced_by(missed)
+            folder = self._begin(step, displaced)
+            try:
+                with explaining_failure(self.output_dir, step):
+                    _commit.copy_files(source, folder)
+            except OSError:
+                discard(folder)
+                raise
+        self._publish(folder, displaced)
 
 
 class LowestCheckpointFileWriter(BestWriter):
     """A stage that keeps the checkpoint with the lowest value of a metric.
 
     The best holds across resumes of a run, and a new run moves it aside. Of equal values the
-    earliest stays, and NaN never wins. `best_metric` is `inf` until there is a best.
+    earliest stays. NaN never wins, and a preempted checkpoint is ignored. `best_metric` is `inf`
+    until there is a best.
 
     Args:
         output_dir: The run's folder, which other writers can share.
         metric: The metric's name.
         group: The metric's group.
-        overwrite: As for `CheckpointFileWriter`.
-        background: As for `CheckpointFileWriter`.
+        keep: How many of the best checkpoints to keep.
+        overwrite: What to do when the folder holds another run's checkpoints, or a later step
+            that this one beats: move those to `set-aside/` with a warning, or, if False, raise
+            `FileExistsError`.
+        background: Whether to write while training goes on. It takes effect only inside a `with`
+            block, whose end waits for the write.
 
     Example:
         >>> import tempfile
@@ -120,7 +182,6 @@ class LowestCheckpointFileWriter(BestWriter):
     """
 
     _mode = "lowest"
-    _worst = math.inf
 
 
 class HighestCheckpointFileWriter(BestWriter):
@@ -131,4 +192,3 @@ class HighestCheckpointFileWriter(BestWriter):
     """
 
     _mode = "highest"
-    _worst = -math.inf

@@ -1,39 +1,39 @@
-"""Where steps lie in a run's folder, and how they arrive and leave without being half there.
+"""Where things lie in a run's folder, as docs/checkpoint-format.md describes it.
 
-A shelf is a folder of steps, each named by its number. The run's folder is the shelf of the
-regular checkpoints, and has a subfolder for each best one.
+A series is a folder of steps. The run's folder is the series of the regular checkpoints. It has a
+subfolder for the series of each best writer, and one for each base of frozen parameters.
 """
 
 import contextlib
 import hashlib
-import itertools
-import os
 import re
-import shutil
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from flax_extra.checkpoint import _format
-from flax_extra.state import Checkpoint
+from flax_extra.checkpoint import _commit
 
 SET_ASIDE = "set-aside"
+BASE_NAME = "frozen-[0-9a-f]{32}"
 
-_SCRATCH = ".partial"
+_STEP_NAME = r"(0|[1-9][0-9]*)(\.v[1-9][0-9]*)?"
+_BEST_SERIES_NAME = r"(lowest|highest)-\w+-\w+(-\w+)?"
 
 
 class Criterion(NamedTuple):
     """What makes a checkpoint the best."""
 
-    mode: str
+    mode: Literal["lowest", "highest"]
     metric: str
     group: str
 
     def __str__(self) -> str:
         return f"{self.mode} {self.group}/{self.metric}"
 
-    def shelf(self, root: Path) -> Path:
+    def cost(self, value: float) -> float:
+        """Returns the metric's value with the sign under which lower is better."""
+        return value if self.mode == "lowest" else -value
+
+    def series(self, root: Path) -> Path:
         """Returns a subfolder of `root` that no other criterion has, on any file system."""
         names = (self.group, self.metric)
         if not all(isinstance(name, str) and name for name in names):
@@ -43,109 +43,65 @@ class Criterion(NamedTuple):
         return root / "-".join((self.mode, *safe, *digest))
 
 
-def steps(shelf: Path) -> list[Path]:
-    """Returns the folders of a shelf's steps, whole or not, from the oldest."""
-    found = _subfolders(shelf, "0|[1-9][0-9]*")
-    return sorted(found, key=step_of)
+def steps(series: Path) -> list[Path]:
+    """Returns the folders of the committed steps, intact or not, from the oldest."""
+    return sorted(_commit.committed(series, _STEP_NAME), key=age_order)
 
 
 def step_of(folder: Path) -> int:
     """Returns the step that a folder's name claims."""
-    return int(folder.name)
+    return age_order(folder)[0]
 
 
-def best_shelves(root: Path) -> list[Path]:
-    """Returns the shelves of all the best writers that have used `root`."""
-    return sorted(_subfolders(root, r"(lowest|highest)-\w+-\w+(-\w+)?"))
+def age_order(folder: Path) -> tuple[int, int]:
+    """Returns a folder's step and its version, which counts the times that step was saved."""
+    step, _, version = folder.name.partition(".v")
+    return int(step), int(version or 1)
 
 
-def summary(folder: Path) -> Checkpoint | None:
-    """Returns a step's run and metrics, or None if they are damaged."""
-    try:
-        return _format.read_summary(folder)
-    except _format.DamagedCheckpointError:
-        return None
+def free_folder(series: Path, step: int) -> Path:
+    """Returns where to write a step: beside any earlier version, which stays until the commit."""
+    versions = [age_order(folder)[1] for folder in steps(series) if step_of(folder) == step]
+    return series / (f"{step}.v{max(versions) + 1}" if versions else str(step))
 
 
-def is_whole(folder: Path) -> bool:
-    """Tells whether all of a step's files pass their checksums."""
-    try:
-        _format.verify(folder)
-    except _format.DamagedCheckpointError:
-        return False
-    return True
+def drop_version(folder: Path) -> None:
+    """Names a step's folder by its number alone, where the file system can rename it."""
+    plain = folder.with_name(str(step_of(folder)))
+    if not plain.exists() and plain not in _commit.uncommitted(folder.parent):
+        with contextlib.suppress(OSError):
+            folder.rename(plain)
 
 
-def of_other_run(shelf: Path, run_id: str) -> list[Path]:
-    """Returns all the steps of a shelf that another run has filled, and otherwise none."""
-    found = steps(shelf)
-    newest = next(filter(None, map(summary, reversed(found))), None)
-    return found if newest and newest.run_id != run_id else []
+def best_series(root: Path) -> list[Path]:
+    """Returns the series of all the best writers that have used `root`."""
+    return sorted(_commit.committed(root, _BEST_SERIES_NAME))
 
 
-@contextlib.contextmanager
-def scratch(root: Path) -> Iterator[Path]:
-    """Lends a folder that readers ignore, from which a rename reaches every shelf."""
-    folder = Path(tempfile.mkdtemp(prefix=f"{_SCRATCH}-", dir=root))
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+def all_series(root: Path) -> list[Path]:
+    """Returns the best writers' series, and then the regular one."""
+    return [*best_series(root), root]
 
 
-def clear_scratch(root: Path) -> None:
+def bases(root: Path) -> list[Path]:
+    """Returns the folders of frozen parameters."""
+    return _commit.committed(root, BASE_NAME)
+
+
+def base_of(step_folder: Path, name: str) -> Path:
+    """Returns where a step's base lies: in the run's folder."""
+    series = step_folder.parent
+    is_best = re.fullmatch(_BEST_SERIES_NAME, series.name) and not (series / name).exists()
+    return (series.parent if is_best else series) / name
+
+
+def has_uncommitted_steps(root: Path) -> bool:
+    """Tells whether any series has a step that is being written or deleted."""
+    hidden = (folder for series in all_series(root) for folder in _commit.uncommitted(series))
+    return any(re.fullmatch(_STEP_NAME, folder.name) for folder in hidden)
+
+
+def clear_uncommitted(root: Path) -> None:
     """Removes what a killed writer left. Only the holder of the lock may call it."""
-    for folder in _subfolders(root, re.escape(_SCRATCH) + "-.+"):
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def flush(folder: Path) -> None:
-    """Makes everything in `folder` outlast a power cut."""
-    for path in (*folder.rglob("*"), folder):
-        _sync(path)
-
-
-def publish(staged: Path, shelf: Path) -> None:
-    """Moves a flushed step onto its shelf, at once and for good."""
-    shelf.mkdir(exist_ok=True)
-    staged.rename(shelf / staged.name)
-    _sync(shelf)
-    with contextlib.suppress(PermissionError):  # The folder above the run's may not be ours.
-        _sync(shelf.parent)
-
-
-def set_aside(root: Path, folders: list[Path]) -> Path:
-    """Moves steps to a new folder that is laid out like `root`, and returns that folder."""
-    candidates = (root / SET_ASIDE / f"{n:03d}" for n in itertools.count(1))
-    aside = next(folder for folder in candidates if not folder.exists())
-    for folder in folders:
-        target = aside / folder.relative_to(root)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        folder.rename(target)
-    return aside
-
-
-def prune(root: Path, shelf: Path, keep: int) -> None:
-    """Deletes all but the newest `keep` steps. A folder that may not be a checkpoint stays."""
-    found = steps(shelf)
-    surplus = list(filter(summary, found))[:-keep] if len(found) > keep else []
-    for folder in surplus:
-        # Deleting takes many operations, and a kill among them must not leave half a step.
-        with scratch(root) as trash:
-            folder.rename(trash / folder.name)
-
-
-def _subfolders(parent: Path, pattern: str) -> list[Path]:
-    try:
-        with os.scandir(parent) as entries:
-            return [Path(e.path) for e in entries if re.fullmatch(pattern, e.name) and e.is_dir()]
-    except FileNotFoundError:
-        return []
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    for series in all_series(root):
+        _commit.clear(series, f"{_STEP_NAME}|{BASE_NAME}")

@@ -1,154 +1,239 @@
-"""The folder of one step, as docs/checkpoint-format.md describes it."""
+"""The folder of one step, as docs/checkpoint-format.md describes it. It reads formats 1 and 2."""
 
-import io
+import contextlib
+import functools
+import itertools
 import json
-import os
-import zlib
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+
+import jax
+from jax.sharding import Sharding
 
 from flax_extra._internal.checks import whole_number
-from flax_extra._internal.json_values import Arrays, from_json, to_json
+from flax_extra._internal.json_values import Arrays, Json, Location, Reference, from_json, to_json
+from flax_extra._internal.origin import Origin, origin_of, with_origin
 from flax_extra._internal.trees import plain
-from flax_extra.checkpoint import _orbax
-from flax_extra.checkpoint._structure import TREE_FIELDS
+from flax_extra.checkpoint import _folder, _integrity, _orbax
+from flax_extra.checkpoint._integrity import Damage, DamagedCheckpointError
+from flax_extra.checkpoint._structure import TREE_FIELDS, all_leaves
 from flax_extra.state import Checkpoint
 
-FORMAT = 1
+FORMAT = 2
 DOCUMENT = "checkpoint.json"
+ARRAYS = "arrays"
 
-_CHECKSUMS = "checksums.json"
-_ARRAYS = "arrays"
-_SUMMARY_FIELDS = ("run_id", "loss", "n_completed_steps", "elapsed_time", "is_last", "metrics")
+_SUMMARY_FIELDS = (
+    *("run_id", "loss", "n_completed_steps", "elapsed_time", "is_last", "metrics"),
+    *("epoch", "is_preempted"),
+)
 _STATE_FIELDS = ("data_state", "stage_state")
+_NOT_IN_FORMAT_1: Mapping[str, Json] = {
+    "epoch": 0,
+    "is_preempted": False,
+    "loop_state": {},
+    "optimizer_matches_params": False,
+    "frozen": [],
+    "bases": {},
+}
+_VERSION = re.compile(rb'\s*\{\s*"format"\s*:\s*(\d{1,9})')
 
 
-class DamagedCheckpointError(ValueError):
-    """A stored checkpoint is not as it was written, and no whole one can stand in for it."""
-
-
-class Snapshot(NamedTuple):
-    """A checkpoint in host memory, which any thread can write."""
-
-    document: dict[str, Any]
-    arrays: Arrays
-
-    @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "Snapshot":
-        """Fetches the arrays. With several processes, all of them must call it."""
-        arrays: Arrays = {}
-        document = {"format": FORMAT, "step": whole_number("step", checkpoint.step, minimum=0)}
+def encode(checkpoint: Checkpoint, arrays: Arrays) -> dict[str, Json]:
+    """Returns the content of checkpoint.json, and adds the arrays that it refers to to `arrays`."""
+    origin = origin_of(checkpoint)
+    document: dict[str, Json] = {
+        "format": FORMAT,
+        "step": whole_number("step", checkpoint.step, minimum=0),
+        "optimizer_matches_params": origin.has_trained(checkpoint.model_params),
+        "frozen": sorted(origin.frozen),
+        "bases": {},
+    }
+    try:
         for field in (*_SUMMARY_FIELDS, *_STATE_FIELDS):
             document[field] = to_json(getattr(checkpoint, field), (field,))
+        document["loop_state"] = to_json(origin.loop_state, ("loop_state",))
         for field in TREE_FIELDS:
             document[field] = to_json(plain(getattr(checkpoint, field)), (field,), arrays)
-        return cls(document, arrays)
-
-    def params(self) -> Any:
-        """Returns the model's parameters, on the host."""
-        return from_json(self.document["model_params"], self.arrays)
-
-    def write(self, folder: Path) -> None:
-        """Creates `folder` and fills it."""
-        folder.mkdir()
-        if self.arrays:
-            _orbax.save(folder / _ARRAYS, self.arrays)
-        (folder / DOCUMENT).write_text(json.dumps(self.document, allow_nan=False))
-        files = sorted(path for path in folder.rglob("*") if path.is_file())
-        checksums = {file.relative_to(folder).as_posix(): _checksum(file) for file in files}
-        (folder / _CHECKSUMS).write_text(json.dumps(checksums, indent=1))
-
-
-def verify(folder: Path) -> None:
-    """Raises `DamagedCheckpointError` unless every file is as it was written."""
-    _document(folder)
-    for name in _json(folder, _CHECKSUMS).keys() - {DOCUMENT}:
-        _verify_file(folder, name)
-
-
-def read_summary(folder: Path) -> Checkpoint:
-    """Returns the step, the run and the metrics, without reading or checking the arrays."""
-    return _checkpoint(_document(folder), _SUMMARY_FIELDS, {})
-
-
-def read(folder: Path) -> Checkpoint:
-    """Verifies a step's folder and returns its checkpoint, with host arrays."""
-    verify(folder)
-    try:
-        arrays = _orbax.restore(folder / _ARRAYS) if (folder / _ARRAYS).exists() else {}
-    except Exception:  # Orbax has no narrower class for a file that has gone.
-        verify(folder)
-        raise
-    fields = (*_SUMMARY_FIELDS, *_STATE_FIELDS, *TREE_FIELDS)
-    return _checkpoint(_document(folder), fields, arrays)
-
-
-def _checkpoint(document: dict[str, Any], fields: tuple[str, ...], arrays: Arrays) -> Checkpoint:
-    values = {field: from_json(document[field], arrays) for field in fields}
-    return Checkpoint(step=document["step"], **values)
-
-
-def _document(folder: Path) -> dict[str, Any]:
-    document = _json(folder, DOCUMENT)
-    # The version comes first, because a later format may be checked in another way.
-    version = document.get("format")
-    if isinstance(version, int) and version > FORMAT and not _is_flipped(folder, document):
-        raise ValueError(
-            f"{folder} has format version {version}, which is newer than the {FORMAT} that this "
-            "release reads: upgrade flax_extra"
-        )
-    _verify_file(folder, DOCUMENT)
-    if str(document["step"]) != folder.name:
-        raise _damaged(folder, f"it holds step {document['step']}")
+    except RecursionError:
+        raise _past_limit(checkpoint.step, _integrity.TOO_DEEP) from None
     return document
 
 
-def _is_flipped(folder: Path, document: dict[str, Any]) -> bool:
-    """Whether the version is ours with one bit flipped, which the checksum can tell."""
-    if (document["format"] ^ FORMAT).bit_count() != 1:
-        return False
-    mended = io.BytesIO(json.dumps(document | {"format": FORMAT}).encode())
+def serialize(document: dict[str, Json], bases: Mapping[Location, str]) -> bytes:
+    """Returns the bytes of checkpoint.json, given the base that holds each frozen array."""
+    by_base: dict[str, list[list[str]]] = {}
+    for at, name in sorted(bases.items()):
+        by_base.setdefault(name, []).append(list(at))
+    document = document | {"bases": by_base}
+    text = json.dumps(document, allow_nan=False).encode()
+    if excess := _integrity.excess_of(document, text):
+        raise _past_limit(document["step"], excess)
+    return text
+
+
+@dataclass(frozen=True)
+class StoredStep:
+    """A step's folder, whose checkpoint.json has been read and has passed its checksum.
+
+    Attributes:
+        folder: The step's folder.
+        summary: The step, the run and the metrics.
+        bases: The folder of the base that holds each frozen array.
+    """
+
+    folder: Path
+    summary: Checkpoint
+    bases: Mapping[Location, Path]
+    _document: Mapping[str, Json]
+
+    @classmethod
+    def open(cls, folder: Path) -> "StoredStep":
+        """Reads checkpoint.json, or raises `DamagedCheckpointError`."""
+        with _reporting_damage(folder):
+            document = {**_NOT_IN_FORMAT_1, **_verified_document(folder)}
+            with _decoding():
+                if document["step"] != _folder.step_of(folder):
+                    raise Damage(f"it holds step {document['step']}")
+                fields = {field: from_json(document[field]) for field in _SUMMARY_FIELDS}
+                summary = Checkpoint(document["step"], **fields)
+                return cls(folder, summary, _bases(folder, document), document)
+
+    def verify(self, part: int = 0, n_parts: int = 1, trusted: Collection[Path] = ()) -> None:
+        """Checks the step's files and those of its bases, or one of `n_parts` parts of them."""
+        with _reporting_damage(self.folder):
+            _integrity.verify(self.folder, part, n_parts)
+            for base in sorted(set(self.bases.values()).difference(trusted)):
+                try:
+                    _integrity.verify(base, part, n_parts)
+                except Damage as damage:
+                    raise Damage(f"in its base of frozen parameters, {base}, {damage}") from None
+
+    def outline(self) -> Checkpoint:
+        """Returns the checkpoint, with a `jax.ShapeDtypeStruct` for each array not yet read."""
+        return self._decode(lambda found: jax.ShapeDtypeStruct(found.shape, found.dtype))
+
+    def load(self, template: Checkpoint | None = None) -> tuple[Checkpoint, Arrays]:
+        """Returns the checkpoint and its arrays: in the template's shardings, or on the host."""
+        references: list[Reference] = []
+
+        def note(found: Reference) -> Reference:
+            references.append(found)
+            return found
+
+        self._decode(note)
+        shardings = self._shardings(template) if template else {}
+        wanted: dict[Path, dict[Reference, Sharding | None]] = {}
+        for found in references:
+            folder = self.bases.get(found.at, self.folder)
+            wanted.setdefault(folder, {})[found] = shardings.get(found)
+        arrays: Arrays = {}
+        try:
+            for folder, part in wanted.items():
+                arrays |= _orbax.restore(folder / ARRAYS, part)
+        except Exception:  # Orbax has no narrower class for a file that it could not read.
+            self.verify()
+            raise
+        return self._decode(lambda found: arrays[found.at]), arrays
+
+    def _shardings(self, template: Checkpoint) -> dict[Reference, Sharding | None]:
+        stored, targets = all_leaves(self._decode(lambda found: found)), all_leaves(template)
+        return {
+            leaf: getattr(targets[path], "sharding", None)
+            for path, leaf in stored.items()
+            if isinstance(leaf, Reference)
+        }
+
+    def _decode(self, load: Callable[[Reference], object]) -> Checkpoint:
+        document = self._document
+        with _reporting_damage(self.folder), _decoding():
+            fields = {key: from_json(document[key], load) for key in (*_STATE_FIELDS, *TREE_FIELDS)}
+            origin = Origin(
+                frozen=frozenset(document["frozen"]), loop_state=from_json(document["loop_state"])
+            )
+            trained = document["optimizer_matches_params"]
+            return with_origin(self.summary.replace(**fields), origin, trained=trained)
+
+
+def try_open(folder: Path) -> StoredStep | None:
+    """Opens a step, or returns None if its checkpoint.json is damaged."""
     try:
-        return bool(_stream_checksum(mended) == _json(folder, _CHECKSUMS).get(DOCUMENT))
+        return StoredStep.open(folder)
     except DamagedCheckpointError:
-        return False
+        return None
 
 
-def _json(folder: Path, name: str) -> dict[str, Any]:
+def summary(folder: Path) -> Checkpoint | None:
+    """Returns a step's run and metrics, or None if they are damaged."""
+    stored = try_open(folder)
+    return stored.summary if stored else None
+
+
+def _bases(folder: Path, document: Mapping[str, Json]) -> dict[Location, Path]:
+    found: dict[Location, Path] = {}
+    for name, locations in document["bases"].items():
+        if not re.fullmatch(_folder.BASE_NAME, name):
+            raise Damage(f"{DOCUMENT} names the base {name[:80]!r}")
+        found |= dict.fromkeys(map(tuple, locations), _folder.base_of(folder, name))
+    return found
+
+
+def _verified_document(folder: Path) -> dict[str, Json]:
+    _integrity.size_of(folder, DOCUMENT)
+    # The version comes first, because a later format may be checked in another way.
+    with _integrity.missing_is_damage(DOCUMENT):
+        _require_known_version(folder)
+    document = _integrity.read_json(folder / DOCUMENT)
+    _integrity.verify_file(folder, DOCUMENT, _integrity.read_checksums(folder))
+    if isinstance(version := document.get("format"), int) and version > FORMAT:
+        raise _newer_format(folder, version)
+    return document
+
+
+def _require_known_version(folder: Path) -> None:
+    content = functools.partial(_integrity.blocks, folder / DOCUMENT)
+    start = next(content(), b"")
+    if not (found := _VERSION.match(start)) or (version := int(found[1])) <= FORMAT:
+        return
+    # It may be a known version with one bit flipped, which the checksum can tell.
+    for known in range(1, FORMAT + 1):
+        if (version ^ known).bit_count() == 1:
+            mended = b"%b%d%b" % (start[: found.start(1)], known, start[found.end() :])
+            rest = itertools.islice(content(), 1, None)
+            checksum = _integrity.checksum(itertools.chain([mended], rest))
+            with contextlib.suppress(Damage):
+                if checksum == _integrity.read_checksums(folder).get(DOCUMENT):
+                    return
+    raise _newer_format(folder, version)
+
+
+@contextlib.contextmanager
+def _decoding() -> Iterator[None]:
     try:
-        content = json.loads((folder / name).read_bytes())
-    except (OSError, ValueError) as error:
-        raise _unreadable(folder, name, error) from None
-    if not isinstance(content, dict):
-        raise _damaged(folder, f"{name} is not a JSON object")
-    return content
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Damage(f"{DOCUMENT} does not describe a checkpoint: {error!r:.200}") from None
 
 
-def _verify_file(folder: Path, name: str) -> None:
+@contextlib.contextmanager
+def _reporting_damage(folder: Path) -> Iterator[None]:
     try:
-        checksum = _checksum(folder / name)
-    except (OSError, ValueError) as error:
-        raise _unreadable(folder, name, error) from None
-    if checksum != _json(folder, _CHECKSUMS).get(name):
-        raise _damaged(folder, f"{name} fails its checksum")
+        yield
+    except Damage as damage:
+        raise DamagedCheckpointError(f"the checkpoint {folder} is damaged ({damage})") from None
 
 
-def _checksum(file: os.PathLike[str]) -> str:
-    with open(file, "rb") as stream:
-        return _stream_checksum(stream)
+def _newer_format(folder: Path, version: int) -> ValueError:
+    return ValueError(
+        f"{folder} has format version {version}, which is newer than the {FORMAT} that this "
+        "release reads: upgrade flax_extra"
+    )
 
 
-def _stream_checksum(stream: BinaryIO) -> str:
-    crc = 0
-    while block := stream.read(1 << 20):
-        crc = zlib.crc32(block, crc)
-    return f"{crc:08x}"
-
-
-def _unreadable(folder: Path, name: str, error: Exception) -> DamagedCheckpointError:
-    missing = isinstance(error, FileNotFoundError)
-    return _damaged(folder, f"{name} is missing" if missing else f"{name} is unreadable: {error}")
-
-
-def _damaged(folder: Path, reason: str) -> DamagedCheckpointError:
-    return DamagedCheckpointError(f"the checkpoint {folder} is damaged ({reason})")
+def _past_limit(step: int, excess: str) -> ValueError:
+    return ValueError(
+        f"step {step} was not saved: its {DOCUMENT} {excess}. Keep data_state and stage_state "
+        "small and flat, and put large values in model_state, as arrays"
+    )

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from flax_extra.checkpoint import _folder
 
-_NO_LOCKS_HERE = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+_NO_LOCKS_HERE = (errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 class FolderLock:
@@ -18,10 +18,15 @@ class FolderLock:
 
     It is a POSIX record lock. The kernel drops that when the process dies, and unlike `flock` it
     does not pass to forked data workers, which can outlive a killed parent.
+
+    Attributes:
+        deleting: Held while a thread deletes steps, or reads steps that another writer deletes.
     """
 
     def __init__(self, file: Path) -> None:
+        self.deleting = threading.Lock()
         self._file = file
+        self._is_supported = True
         self._descriptor = os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
         weakref.finalize(self, os.close, self._descriptor)
 
@@ -34,6 +39,8 @@ class FolderLock:
         """Locks the file, or raises if another process has."""
         import fcntl  # Not at the top, so that the package imports where there is none.
 
+        if not self._is_supported:
+            return
         try:
             fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
@@ -45,11 +52,14 @@ class FolderLock:
         except OSError as error:
             if error.errno not in _NO_LOCKS_HERE:
                 raise
+            self._is_supported = False
             message = f"{self._file.parent} cannot be locked: let only one process write there"
             warnings.warn(message, stacklevel=2)
 
     def sign(self) -> None:
         """Leaves this process's name for those that are refused."""
+        if not self._is_supported:
+            return
         os.ftruncate(self._descriptor, 0)
         os.pwrite(self._descriptor, f"pid {os.getpid()} on {socket.gethostname()}\n".encode(), 0)
 
@@ -69,7 +79,7 @@ def acquire(root: Path) -> FolderLock:
         root.mkdir(parents=True, exist_ok=True)
         lock = FolderLock(root / ".lock")
         lock.take()
-        _folder.clear_scratch(root)
+        _folder.clear_uncommitted(root)
         lock.sign()
         _held[root] = lock
         return lock

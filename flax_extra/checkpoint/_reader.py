@@ -1,24 +1,61 @@
-"""Finds whole checkpoints, for a loop to resume from or for the user to evaluate."""
+"""Finds intact checkpoints, for a loop to resume from or for the user to evaluate."""
 
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, Literal, TypeVar
+
+import jax
 
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.files import local_folder
 from flax_extra._internal.processes import on_every
-from flax_extra.checkpoint import _folder, _format
-from flax_extra.checkpoint._format import DamagedCheckpointError
-from flax_extra.checkpoint._structure import conform
+from flax_extra.checkpoint import _commit, _folder, _format, _frozen, _integrity, _retention
+from flax_extra.checkpoint._format import StoredStep
+from flax_extra.checkpoint._integrity import DamagedCheckpointError
+from flax_extra.checkpoint._structure import conform, require_fit
 from flax_extra.state import Checkpoint
+from flax_extra.typing import Init, PyTree, Variables
 
-Target = Callable[..., Any] | Mapping[str, Any] | None
+T = TypeVar("T")
+Target = Init | Variables | None
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A checkpoint that a loop can resume from. It has been verified, and no array has been read.
+
+    Attributes:
+        outline: The checkpoint. Rely on nothing of its arrays but their shapes and dtypes.
+    """
+
+    outline: Checkpoint
+    _step: StoredStep
+
+    def restore(self, template: Checkpoint) -> Checkpoint:
+        """Returns the checkpoint in the tree structures of `template`. All processes must call it.
+
+        The leaves of `template` are `jax.ShapeDtypeStruct`s with shardings. An array comes back
+        on the devices in that sharding and in a buffer of its own, and each process reads only
+        its shards. One that has no sharding or no elements, or was a Python number, comes back
+        on the host.
+        """
+        require_fit(self.outline, template)
+        restored: list[Checkpoint] = []
+
+        def load() -> None:
+            checkpoint, arrays = self._step.load(template)
+            _frozen.remember(self._step.bases, arrays)
+            restored.append(checkpoint)
+
+        on_every(load)
+        return conform(restored[0], template)
 
 
 class Reader:
-    """Reads one shelf of a run's folder, and never changes it."""
+    """Reads one series of a run's folder, and never changes it."""
 
     def __init__(
         self, dir: str | os.PathLike[str], target: Target = None, *, required: bool = False
@@ -29,14 +66,19 @@ class Reader:
         self.dir = local_folder("dir", dir)
         self.target = target
         self.required = required
-        self._shelf = self.dir
+        self._series = self.dir
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self.dir)!r})"
 
     def steps(self) -> list[int]:
         """Returns the steps that are stored, from the oldest, without checking them."""
-        return [_folder.step_of(folder) for folder in _folder.steps(self._shelf)]
+        return sorted(set(map(_folder.step_of, _folder.steps(self._series))))
 
     def read(self, step: int | None = None) -> Checkpoint:
-        """Returns the checkpoint of `step`, or the newest whole one, with NumPy arrays.
+        """Returns the checkpoint of `step`, or the first choice, with NumPy arrays.
+
+        The first choice is the newest intact checkpoint, or for a best reader the best one.
 
         Raises:
             FileNotFoundError: If there is no such checkpoint.
@@ -44,50 +86,79 @@ class Reader:
         """
         if step is not None:
             return self._read_step(whole_number("step", step, minimum=0))
-        if checkpoint := _newest_whole([self._shelf]):
+        if checkpoint := _first_intact(self._choices, _read):
             return checkpoint
         raise FileNotFoundError(self._absence())
 
-    def variables(self, step: int | None = None) -> dict[str, Any]:
+    def variables(self, step: int | None = None) -> dict[str, PyTree]:
         """Returns the weights of `read(step)`, as `model.apply` and `init=` take them."""
         return self.read(step).variables
 
     def _read_step(self, step: int) -> Checkpoint:
-        if step not in (stored := self.steps()):
-            raise FileNotFoundError(
-                f"there is no checkpoint of step {step} in {self._shelf}: its steps are {stored}"
-            )
-        return _format.read(self._shelf / str(step))
+        def versions() -> list[Path]:
+            return [f for f in _newest_first([self._series]) if _folder.step_of(f) == step]
 
-    def _find(self) -> Checkpoint | None:
-        """Returns the checkpoint to resume from, or None. Every process must call it."""
-        found: Checkpoint | None = None
-
-        def look() -> str:
-            nonlocal found
-            found = self._find_here()
-            return f"step {found.step} of run {found.run_id}" if found else "nothing"
-
-        if len(set(seen := on_every(look))) > 1:
-            raise RuntimeError(
-                f"the processes find different checkpoints in {self.dir} ({', '.join(seen)}): "
-                "put the folder on a file system that they all share"
-            )
-        return found
-
-    def _find_here(self) -> Checkpoint | None:
-        if checkpoint := _newest_whole([self._shelf]):
+        if checkpoint := _first_intact(versions, _read):
             return checkpoint
+        raise FileNotFoundError(
+            f"there is no checkpoint of step {step} in {self._series}: its steps are {self.steps()}"
+        )
+
+    def _choices(self) -> list[Path]:
+        """Returns the steps in the order in which to try them."""
+        return _newest_first([self._series])
+
+    def _find(self) -> Stored | None:
+        """Returns the checkpoint to resume from, or None. Every process must call it."""
+        if found := _first_intact(lambda: self._agreed(self._choices), self._verify_together):
+            return found
         if self.required or (self.dir / _format.DOCUMENT).exists():
             raise FileNotFoundError(self._absence())
+
+        def substitutes() -> list[Path]:
+            return _newest_first([self.dir, *_folder.best_series(self.dir)])
+
         # A kill between two writers' first saves leaves only the other writer's checkpoint.
-        if checkpoint := _newest_whole([self.dir, *_folder.best_shelves(self.dir)]):
-            self._accept_substitute(checkpoint)
-            message = f"{self._absence()}: resuming from step {checkpoint.step} instead"
+        if found := _first_intact(lambda: self._agreed(substitutes), self._verify_together):
+            self._accept_substitute(found.outline)
+            message = f"{self._absence()}: resuming from step {found.outline.step} instead"
             warnings.warn(message, stacklevel=2)
         elif (aside := self.dir / _folder.SET_ASIDE).exists():
             warnings.warn(f"{self._absence()}, but {aside} holds earlier ones", stacklevel=2)
-        return checkpoint
+        return found
+
+    def _agreed(self, choices: Callable[[], list[Path]]) -> list[Path]:
+        """Returns the steps to try, once every process has found the same."""
+        seen = on_every(lambda: [str(folder.relative_to(self.dir)) for folder in choices()])
+        if any(names != seen[0] for names in seen):
+            raise self._disagreement([f"step {names[0]}" if names else "nothing" for names in seen])
+        return [self.dir / name for name in seen[0]]
+
+    def _verify_together(self, folder: Path) -> Stored:
+        """Verifies a step, each process a part of it. If one finds damage, all raise."""
+        found: list[Stored] = []
+
+        def verify_part() -> tuple[str, str]:
+            try:
+                step = StoredStep.open(folder)
+                step.verify(jax.process_index(), jax.process_count())
+                found.append(Stored(step.outline(), step))
+            except DamagedCheckpointError as error:
+                return "", str(error)
+            return f"step {step.summary.step} of run {step.summary.run_id}", ""
+
+        names, damage = zip(*on_every(verify_part), strict=True)
+        if len(set(filter(None, names))) > 1:
+            raise self._disagreement([name or "damage" for name in names])
+        if any(damage):
+            raise DamagedCheckpointError(next(filter(None, damage)))
+        return found[0]
+
+    def _disagreement(self, seen: list[str]) -> RuntimeError:
+        return RuntimeError(
+            f"the processes find different checkpoints in {self.dir} ({', '.join(seen)}): "
+            "put the folder on a file system that they all share"
+        )
 
     def _accept_substitute(self, checkpoint: Checkpoint) -> None:
         """Raises if another writer's checkpoint cannot stand in for the missing one."""
@@ -99,7 +170,7 @@ class Reader:
         message = f"there is no {self._sought()} in {self.dir}"
         if (self.dir / _format.DOCUMENT).exists():
             return f"{message}, which is one step's folder: pass its parent, and use read(step)"
-        others = [shelf.name for shelf in _folder.best_shelves(self.dir) if _folder.steps(shelf)]
+        others = [series.name for series in _folder.best_series(self.dir) if _folder.steps(series)]
         others += ["regular checkpoints"] if _folder.steps(self.dir) else []
         return f"{message} (it has only {', '.join(others)})" if others else message
 
@@ -107,8 +178,8 @@ class Reader:
 class CheckpointFileReader(Reader):
     """Reads what a `CheckpointFileWriter` saved. As a loop's `init`, it resumes the run.
 
-    It takes the newest whole checkpoint, and warns about damaged ones on the way. If there are
-    checkpoints and none is whole, it raises `DamagedCheckpointError`.
+    It takes the newest intact checkpoint, and warns about damaged ones on the way. If there are
+    checkpoints and none is intact, it raises `DamagedCheckpointError`.
 
     Args:
         dir: The writer's `output_dir`.
@@ -119,9 +190,9 @@ class CheckpointFileReader(Reader):
 
 
 class BestReader(Reader):
-    """Reads the shelf of a best writer."""
+    """Reads the series of a best writer."""
 
-    _mode: ClassVar[str]
+    _mode: ClassVar[Literal["lowest", "highest"]]
 
     def __init__(
         self,
@@ -134,7 +205,16 @@ class BestReader(Reader):
     ) -> None:
         super().__init__(dir, target, required=required)
         self._criterion = _folder.Criterion(self._mode, metric, group)
-        self._shelf = self._criterion.shelf(self.dir)
+        self._series = self._criterion.series(self.dir)
+
+    def __repr__(self) -> str:
+        _, metric, group = self._criterion
+        return f"{type(self).__name__}({str(self.dir)!r}, {metric=}, {group=})"
+
+    def _choices(self) -> list[Path]:
+        ranked = _retention.ranked(self._series, self._criterion)
+        # A step whose metric cannot be read may have been the best, so its damage is reported.
+        return [folder for folder in super()._choices() if folder not in ranked] + list(ranked)
 
     def _accept_substitute(self, checkpoint: Checkpoint) -> None:
         try:
@@ -149,12 +229,14 @@ class BestReader(Reader):
 class LowestCheckpointFileReader(BestReader):
     """Reads what a `LowestCheckpointFileWriter` saved. As a loop's `init`, it goes back to it.
 
-    If the folder has no best yet but has other checkpoints with this metric, a loop resumes from
-    the newest of them, with a warning. `read` and `variables` give the best or raise.
+    Of the checkpoints that the writer keeps, it takes the best intact one. If the folder has no
+    best yet but has other checkpoints with this metric, a loop resumes from the newest of them,
+    with a warning. `read` and `variables` give the best or raise.
 
     Args:
         dir: The writer's `output_dir`.
-        target: As for `CheckpointFileReader`.
+        target: A model's `init` or a variables dict, which a loop starts from when there is no
+            checkpoint.
         metric: The writer's `metric`.
         group: The writer's `group`.
         required: Whether a loop that finds no best raises `FileNotFoundError`.
@@ -169,47 +251,49 @@ class HighestCheckpointFileReader(BestReader):
     _mode = "highest"
 
 
-class Stored(NamedTuple):
-    """A checkpoint that a loop can resume from.
-
-    Attributes:
-        outline: The checkpoint. Rely on nothing of its arrays but their shapes and dtypes.
-    """
-
-    outline: Checkpoint
-
-    def restore(self, template: Checkpoint) -> Checkpoint:
-        """Returns the checkpoint in the tree structures of `template`. All processes must call it.
-
-        The leaves of `template` are `jax.ShapeDtypeStruct`s with shardings. An array comes back
-        either on the host, or on the devices in that sharding and in a buffer of its own.
-        """
-        return conform(self.outline, template)
-
-
 def find_stored(reader: Reader) -> Stored | None:
     """Returns the checkpoint to resume from, if there is one. All processes must call it."""
-    found = reader._find()
-    return None if found is None else Stored(found)
+    return reader._find()
 
 
-def _newest_whole(shelves: list[Path]) -> Checkpoint | None:
+def _newest_first(series: list[Path]) -> list[Path]:
+    found = [folder for one in series for folder in _folder.steps(one)]
+    return sorted(found, key=_folder.age_order, reverse=True)
+
+
+def _read(folder: Path) -> Checkpoint:
+    step = StoredStep.open(folder)
+    step.verify()
+    return step.load()[0]
+
+
+def _first_intact(choices: Callable[[], list[Path]], read: Callable[[Path], T]) -> T | None:
     damage: dict[Path, str] = {}
-    # Listed anew each time, because a live writer deletes old steps as it adds new ones.
-    while untried := [f for shelf in shelves for f in _folder.steps(shelf) if f not in damage]:
-        folder = max(untried, key=_folder.step_of)
+    # Listed anew each time, because a live writer deletes and replaces steps as it goes.
+    while folder := next((choice for choice in choices() if choice not in damage), None):
+        identity = _identity(folder)
         try:
-            checkpoint = _format.read(folder)
+            found = read(folder)
         except DamagedCheckpointError as error:
-            if folder.exists():
+            if _commit.is_committed(folder) and _identity(folder) == identity:
                 damage[folder] = str(error)
             continue
+        if _identity(folder) not in (identity, None):
+            continue
         for reason in damage.values():
-            warnings.warn(f"{reason}: using step {checkpoint.step} instead", stacklevel=2)
-        return checkpoint
+            warnings.warn(f"{reason}: using step {_folder.step_of(folder)} instead", stacklevel=2)
+        return found
     if damage:
         raise DamagedCheckpointError(
-            f"no whole checkpoint is left: {'; '.join(damage.values())}. "
+            f"no intact checkpoint is left: {'; '.join(damage.values())}. "
             "Restore a backup, or move them away to start from scratch"
         )
     return None
+
+
+def _identity(folder: Path) -> int | None:
+    """Tells a step from one that has since been saved under the same name."""
+    try:
+        return (folder / _integrity.CHECKSUMS).stat().st_mtime_ns
+    except FileNotFoundError:
+        return None

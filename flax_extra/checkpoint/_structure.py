@@ -1,14 +1,15 @@
 """Checks stored arrays against a loop's state, and puts them into its tree structure."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from flax_extra._internal.origin import origin_of, with_origin
 from flax_extra._internal.trees import KeyPath, leaves, path_name
 from flax_extra.state import Checkpoint
+from flax_extra.typing import PyTree
 
 TREE_FIELDS = ("model_params", "model_state", "optimizer_state")
 
@@ -22,15 +23,22 @@ def conform(stored: Checkpoint, template: Checkpoint) -> Checkpoint:
     Raises:
         ValueError: If a leaf is in only one of them, or differs in shape or dtype.
     """
-    found, wanted = _all_leaves(stored), _all_leaves(template)
-    if differences := list(_differences(found, wanted)):
-        raise ValueError(_mismatch_message(stored.step, differences))
+    require_fit(stored, template)
+    found, wanted = all_leaves(stored), all_leaves(template)
     structure = jax.tree.structure([getattr(template, field) for field in TREE_FIELDS])
     trees = jax.tree.unflatten(structure, [_like(found[at], leaf) for at, leaf in wanted.items()])
-    return stored.replace(**dict(zip(TREE_FIELDS, trees, strict=True)))
+    fitted, origin = stored.replace(**dict(zip(TREE_FIELDS, trees, strict=True))), origin_of(stored)
+    return with_origin(fitted, origin, trained=origin.has_trained(stored.model_params))
 
 
-def _all_leaves(checkpoint: Checkpoint) -> dict[KeyPath, Any]:
+def require_fit(stored: Checkpoint, template: Checkpoint) -> None:
+    """Raises a `ValueError` that names the leaves in which the two differ, if there are any."""
+    if differences := list(_differences(all_leaves(stored), all_leaves(template))):
+        raise ValueError(_mismatch_message(stored.step, differences))
+
+
+def all_leaves(checkpoint: Checkpoint) -> dict[KeyPath, PyTree]:
+    """Returns the leaves of the three trees, by paths that start with the field's name."""
     return {
         path: leaf
         for field in TREE_FIELDS
@@ -38,7 +46,7 @@ def _all_leaves(checkpoint: Checkpoint) -> dict[KeyPath, Any]:
     }
 
 
-def _differences(found: dict[KeyPath, Any], wanted: dict[KeyPath, Any]) -> Iterator[str]:
+def _differences(found: dict[KeyPath, object], wanted: dict[KeyPath, object]) -> Iterator[str]:
     for path in wanted | found:
         if path in found and path in wanted and _fits(found[path], wanted[path]):
             continue
@@ -48,7 +56,7 @@ def _differences(found: dict[KeyPath, Any], wanted: dict[KeyPath, Any]) -> Itera
         yield f"{path_name(path)} is {there} in the checkpoint but {here} here"
 
 
-def _fits(stored: Any, wanted: Any) -> bool:
+def _fits(stored: PyTree, wanted: PyTree) -> bool:
     if type(stored) in _PYTHON_NUMBERS or type(wanted) in _PYTHON_NUMBERS:
         # A Python number has no width, and becomes an array in the first step.
         return np.shape(stored) == np.shape(wanted) and _kind(stored) is _kind(wanted)
@@ -58,19 +66,19 @@ def _fits(stored: Any, wanted: Any) -> bool:
     return bool(stored.shape == wanted.shape and stored.dtype in (wanted.dtype, on_device))
 
 
-def _kind(leaf: Any) -> Any:
+def _kind(leaf: object) -> type | None:
     dtype = getattr(leaf, "dtype", type(leaf))
     kinds = (np.bool_, np.integer, np.floating, np.complexfloating)
     return next((kind for kind in kinds if jnp.issubdtype(dtype, kind)), None)
 
 
-def _like(stored: Any, wanted: Any) -> Any:
+def _like(stored: object, wanted: object) -> object:
     if type(stored) in _PYTHON_NUMBERS and hasattr(wanted, "dtype"):
         return np.asarray(stored, wanted.dtype)
     return stored
 
 
-def _describe(leaf: Any) -> str:
+def _describe(leaf: PyTree) -> str:
     return f"{leaf.dtype} of shape {tuple(leaf.shape)}" if hasattr(leaf, "dtype") else repr(leaf)
 
 

@@ -3,39 +3,42 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import weakref
+from abc import ABC, abstractmethod
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
-
-import jax.numpy as jnp
-import numpy as np
 
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.files import local_folder
 from flax_extra._internal.processes import on_first
-from flax_extra._internal.trees import leaves, path_name
-from flax_extra.checkpoint import _folder, _lock, _orbax
-from flax_extra.checkpoint._format import Snapshot
+from flax_extra.checkpoint import _commit, _folder, _format, _frozen, _lock, _orbax, _retention
+from flax_extra.checkpoint._integrity import DamagedCheckpointError
+from flax_extra.checkpoint._save import Save, explaining_failure
 from flax_extra.state import Checkpoint
 
+# Open regular writers with overwrite=False. A best writer ahead of one must not move its steps.
+_refusing: weakref.WeakSet["Writer"] = weakref.WeakSet()
 
-class Writer:
-    """Puts steps on one shelf of a run's folder. Only process 0 touches the disk."""
 
-    def __init__(
-        self, root: Path, shelf: Path, keep: int | None, overwrite: bool, background: bool
-    ) -> None:
+class Writer(ABC):
+    """Adds steps to one series of a run's folder.
+
+    Every process writes its own shards. Process 0 alone decides, commits, moves and deletes.
+    """
+
+    def __init__(self, root: Path, series: Path, overwrite: bool, background: bool) -> None:
         self.output_dir = root
-        self._shelf = shelf
-        self._keep = keep
+        self._series = series
         self._overwrite = overwrite
         self._background = background
         self._lock: _lock.FolderLock | None = None
         self._thread: ThreadPoolExecutor | None = None
-        self._pending: Future[None] | None = None
+        self._pending: Save | None = None
+        self._guard()
 
     def __enter__(self) -> Self:
+        self._guard()
         if self._background and self._thread is None:
             _orbax.library()  # It changes warning filters, which a thread cannot do safely.
             self._thread = ThreadPoolExecutor(1, thread_name_prefix="flax-extra-checkpoint")
@@ -50,75 +53,120 @@ class Writer:
     def close(self) -> None:
         """Waits for a background save, raises its failure if any, and unlocks the folder."""
         try:
-            if self._thread:
-                on_first(self._wait)
+            self._wait()
         finally:
             self._release()
 
+    @abstractmethod
+    def _in_the_way_of(self, checkpoint: Checkpoint) -> list[Path]:
+        """Returns the steps of this series that `checkpoint` does not follow on from."""
+
+    @abstractmethod
+    def _surplus(self) -> list[Path]:
+        """Returns the steps of this series to delete, after a commit."""
+
+    def _guard(self) -> None:
+        if self._series == self.output_dir and not self._overwrite:
+            _refusing.add(self)
+
     def _release(self) -> None:
-        if self._thread:
-            self._thread.shutdown()
-        self._thread = self._lock = None
-        self._wait()
+        pending, self._pending = self._pending, None
+        try:
+            if pending:
+                pending.wait_alone()
+        finally:
+            if self._thread:
+                self._thread.shutdown()
+            self._thread = self._lock = None
+            _refusing.discard(self)
 
     def _wait(self) -> None:
-        if self._pending:
-            self._pending.exception()  # An interrupt here must leave the save pending.
-            finished, self._pending = self._pending, None
-            finished.result()
+        """Waits for the background save. An interrupt leaves it pending."""
+        if save := self._pending:
+            try:
+                save.wait()
+            except Exception:
+                self._pending = None
+                raise
+            self._pending = None
+            self._remove_unused_bases(save)
 
-    def _claim(self, step: int) -> None:
-        """Makes the folder this writer's to look at and change."""
-        self._wait()
-        with self._explaining_failure(step):
+    def _claim(self, step: int) -> _lock.FolderLock:
+        """Makes the folder this process's to look at and change."""
+        with explaining_failure(self.output_dir, step):
             self._lock = _lock.acquire(self.output_dir)
+        return self._lock
 
     def _save(self, checkpoint: Checkpoint) -> None:
-        snapshot = Snapshot.of(checkpoint)
-        on_first(lambda: self._start_saving(checkpoint, snapshot))
+        """Saves a checkpoint. All processes must call it."""
+        root, step = self.output_dir, whole_number("step", checkpoint.step, minimum=0)
+        displaced: list[Path] = []
 
-    def _start_saving(self, checkpoint: Checkpoint, snapshot: Snapshot) -> None:
-        self._claim(checkpoint.step)
-        _require_finite(checkpoint.step, snapshot)
-        displaced = self._displaced_by(checkpoint)
-        self._require_consent(checkpoint.step, displaced)
+        def begin() -> tuple[str, bool]:
+            self._claim(step)
+            displaced.extend(self._displaced_by(checkpoint))
+            return self._begin(step, displaced).name, bool(displaced)
+
+        self._wait()
+        name, displaces = on_first(begin)
+        folder = self._series / name
+        save = Save(root, folder, step, lambda: self._publish(folder, displaced))
+        save.prepare(checkpoint)
         # The last save has no training to overlap, and a warning belongs on the user's thread.
-        if self._thread and not (checkpoint.is_last or displaced):
-            self._pending = self._thread.submit(self._store, checkpoint.step, snapshot.write, [])
+        if self._thread and not (checkpoint.is_last or checkpoint.is_preempted or displaces):
+            save.finish_on(self._thread)
+            self._pending = save
         else:
-            self._store(checkpoint.step, snapshot.write, displaced)
+            save.finish()
+            self._remove_unused_bases(save)
 
     def _displaced_by(self, checkpoint: Checkpoint) -> list[Path]:
         """Returns the steps that a reader must not find beside `checkpoint`."""
-        later = [f for f in _folder.steps(self._shelf) if _folder.step_of(f) >= checkpoint.step]
-        return list(dict.fromkeys(self._of_other_runs(checkpoint.run_id) + later))
+        stale = _retention.of_other_runs(self.output_dir, checkpoint.run_id)
+        return list(dict.fromkeys(stale + self._in_the_way_of(checkpoint)))
 
-    def _of_other_runs(self, run_id: str) -> list[Path]:
-        # A best writer leaves the regular steps to their own writer, which may be set to refuse.
-        shelves = dict.fromkeys([*_folder.best_shelves(self.output_dir), self._shelf])
-        return [folder for shelf in shelves for folder in _folder.of_other_run(shelf, run_id)]
+    def _begin(self, step: int, displaced: list[Path]) -> Path:
+        """Returns a new, uncommitted folder for `step`, if this writer may move `displaced`."""
+        self._require_consent(step, displaced)
+        folder = _folder.free_folder(self._series, step)
+        with explaining_failure(self.output_dir, step):
+            _commit.begin(folder)
+        return folder
 
     def _require_consent(self, step: int, displaced: list[Path]) -> None:
-        if not self._overwrite and (whole := list(filter(_folder.is_whole, displaced))):
+        refusing = {writer._series for writer in list(_refusing)}
+        guarded = [f for f in displaced if not self._overwrite or f.parent in refusing]
+        if intact := list(filter(self._is_intact, guarded)):
             raise FileExistsError(
-                f"cannot save step {step}: {self.output_dir} already holds {self._list(whole)}, "
+                f"cannot save step {step}: {self.output_dir} already holds {self._list(intact)}, "
                 "from this step on or from another run, and overwrite=False. Resume from there, "
                 "choose another output_dir, or pass overwrite=True to have them moved aside"
             )
 
-    def _store(self, step: int, write: Callable[[Path], object], displaced: list[Path]) -> None:
-        """Changes nothing that a reader sees until the new step is safely on the disk."""
-        root = self.output_dir
-        with self._explaining_failure(step), _folder.scratch(root) as scratch:
-            staged = scratch / str(step)
-            write(staged)
-            _folder.flush(staged)
-            aside = _folder.set_aside(root, displaced) if displaced else None
-            _folder.publish(staged, self._shelf)
-        if self._keep:
-            _folder.prune(root, self._shelf, self._keep)
+    def _is_intact(self, folder: Path, part: int = 0, n_parts: int = 1) -> bool:
+        try:
+            trusted = _frozen.known_bases(self.output_dir)
+            _format.StoredStep.open(folder).verify(part, n_parts, trusted)
+        except DamagedCheckpointError:
+            return False
+        return True
+
+    def _publish(self, folder: Path, displaced: list[Path]) -> None:
+        """Commits a finished step. Nothing that a reader sees has changed before this."""
+        step = _folder.step_of(folder)
+        with explaining_failure(self.output_dir, step):
+            aside = _retention.set_aside(self.output_dir, displaced) if displaced else None
+            _commit.commit(folder)
+        with self._lock.deleting if self._lock else contextlib.nullcontext():
+            for old in self._surplus():
+                _commit.remove(old)
+            _folder.drop_version(folder)
         if aside:
             self._announce(step, displaced, aside)
+
+    def _remove_unused_bases(self, save: Save) -> None:
+        # On the loop's thread, where no other writer is between finding a base and using it.
+        on_first(lambda: _frozen.remove_unused(self.output_dir, set(save.bases.values())))
 
     def _announce(self, step: int, moved: list[Path], aside: Path) -> None:
         warnings.warn(
@@ -132,27 +180,17 @@ class Writer:
         shown = names if len(names) <= 8 else [*names[:4], "...", *names[-3:]]
         return f"{'step' if len(names) == 1 else 'steps'} {', '.join(shown)}"
 
-    @contextlib.contextmanager
-    def _explaining_failure(self, step: int) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError) as error:  # Orbax reports a full disk as a ValueError.
-            reason = str(error).partition(" [source locations=")[0]
-            raise OSError(
-                f"could not save step {step} in {self.output_dir}: {reason}. Earlier checkpoints "
-                "are unharmed; check that the folder is writable and that the disk has space"
-            ) from error
-
 
 class CheckpointFileWriter(Writer):
     """A stage that saves every checkpoint, and keeps the newest few.
 
-    When it returns, the checkpoint is on the disk. From its first save until it is closed or
+    When it returns, the checkpoint is on disk. From its first save until it is closed or
     dropped, no other process can write to the folder.
 
     Args:
         output_dir: The run's folder. The lowest and highest writers can share it.
         keep: How many checkpoints to keep, or None for all.
+        keep_every: Also keeps the first checkpoint of each span of this many steps, for good.
         overwrite: What to do when the folder holds this step, later ones or another run's: move
             those to `set-aside/` with a warning, or, if False, raise `FileExistsError`.
         background: Whether to write while training goes on. It takes effect only inside a `with`
@@ -174,12 +212,14 @@ class CheckpointFileWriter(Writer):
         output_dir: str | os.PathLike[str],
         keep: int | None = 3,
         *,
+        keep_every: int | None = None,
         overwrite: bool = True,
         background: bool = False,
     ) -> None:
         root = local_folder("output_dir", output_dir)
-        keep = None if keep is None else whole_number("keep", keep)
-        super().__init__(root, root, keep, overwrite, background)
+        self._keep = None if keep is None else whole_number("keep", keep)
+        self._keep_every = None if keep_every is None else whole_number("keep_every", keep_every)
+        super().__init__(root, root, overwrite, background)
 
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
         """Saves `checkpoint` and returns it.
@@ -192,12 +232,13 @@ class CheckpointFileWriter(Writer):
         self._save(checkpoint)
         return checkpoint
 
+    def __repr__(self) -> str:
+        spans = f", keep_every={self._keep_every}" if self._keep_every else ""
+        return f"{type(self).__name__}({str(self.output_dir)!r}, keep={self._keep}{spans})"
 
-def _require_finite(step: int, snapshot: Snapshot) -> None:
-    for path, leaf in leaves(snapshot.params(), ("model_params",)):
-        dtype = getattr(leaf, "dtype", type(leaf))
-        if jnp.issubdtype(dtype, np.inexact) and not np.isfinite(leaf).all():
-            raise ValueError(
-                f"step {step} was not saved: {path_name(path)} is not finite (NaN or infinity). "
-                "Resume from an earlier checkpoint, with a lower learning rate or clipping"
-            )
+    def _in_the_way_of(self, checkpoint: Checkpoint) -> list[Path]:
+        later = (f for f in _folder.steps(self._series) if _folder.step_of(f) >= checkpoint.step)
+        return [folder for folder in later if not _retention.is_replaced_by(folder, checkpoint)]
+
+    def _surplus(self) -> list[Path]:
+        return _retention.surplus(self._series, self._keep, self._keep_every)

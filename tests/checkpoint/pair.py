@@ -1,6 +1,7 @@
 """What each of the two processes of test_processes.py runs. A failed check fails the process."""
 
 import contextlib
+import os
 import sys
 import threading
 from pathlib import Path
@@ -13,32 +14,90 @@ from jax.experimental import multihost_utils
 from flax_extra import checkpoint as ck
 from flax_extra import combinator as cb
 from flax_extra.checkpoint import _orbax
-from tests.checkpoint.samples import assert_identical, files_limited_to, sample, too_large
+from tests.checkpoint.samples import (
+    assert_identical,
+    files,
+    files_limited_to,
+    flip_bit,
+    n_bytes_moved,
+    sample,
+    too_large,
+    with_frozen,
+)
 
 WEIGHTS = np.arange(24, dtype=np.float32).reshape(8, 3)
 
 
+def sharding(*axes):
+    return jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P(*axes))
+
+
+def spread(array, *axes):
+    return jax.make_array_from_callback(array.shape, sharding(*axes), array.__getitem__)
+
+
 def distributed(step, score, weights=WEIGHTS):
-    mesh = jax.sharding.Mesh(jax.devices(), "x")
-
-    def spread(array, *axes):
-        sharding = jax.NamedSharding(mesh, jax.P(*axes))
-        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
-
     params = {"sharded": spread(weights, "x"), "replicated": spread(WEIGHTS + step)}
     key = jax.random.wrap_key_data(spread(np.uint32([0, step])))
     return sample(step, score, model_params=params, model_state={"key": key})
 
 
 def save_with_every_stage(root):
-    assert ck.CheckpointFileReader(root / "run")._find().step == 1
+    assert ck.CheckpointFileReader(root / "run")._find().outline.step == 1
     best = ck.LowestCheckpointFileWriter(root / "run", "score", background=True)
     regular = ck.CheckpointFileWriter(root / "run", background=True)
     with cb.serial(ck.SummaryLogger(), ck.SummaryWriter(root / "events"), best, regular) as stages:
         for step, score in [(2, 0.5), (3, 0.25), (4, 0.75)]:
             stages(distributed(step, score))
     assert best.best_metric == 0.25
-    assert_identical(ck.CheckpointFileReader(root / "run")._find().model_params["sharded"], WEIGHTS)
+    assert_identical(ck.CheckpointFileReader(root / "run").read().model_params["sharded"], WEIGHTS)
+
+
+def move_only_a_share(root):
+    """Saves by rows, with a frozen base, and restores by columns."""
+    whole = np.arange(2**22, dtype=np.float32).reshape(2048, 2048)
+    base = {"w": spread(whole, "x")}
+    saved = with_frozen(1, base, optimizer_state=[spread(whole + 1, "x"), jax.random.key(1)])
+    before = n_bytes_moved()
+    with ck.CheckpointFileWriter(root / "shares") as write:
+        write(saved)
+    assert np.all((n_bytes_moved() - before) / whole.nbytes < 1.1)
+    assert (n_bytes_moved() - before)[1] > whole.nbytes
+
+    def by_columns(leaf):
+        axes = (None, "x") if leaf.shape == whole.shape else ()
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding(*axes))
+
+    template = ck.Checkpoint(
+        0, *jax.tree.map(by_columns, (saved.model_params, {}, saved.optimizer_state))
+    )
+    before = n_bytes_moved()
+    found = ck.find_stored(ck.CheckpointFileReader(root / "shares"))
+    verified = n_bytes_moved()
+    restored = found.restore(template)
+    assert (verified - before)[0] < 1.1 * whole.nbytes
+    assert (n_bytes_moved() - verified)[0] < 1.1 * whole.nbytes
+    moment, key = restored.optimizer_state
+    assert (moment.sharding, key.sharding) == (sharding(None, "x"), sharding())
+    for shard in moment.addressable_shards:
+        np.testing.assert_array_equal(shard.data, whole[shard.index] + 1)
+
+    with ck.CheckpointFileWriter(root / "shares") as write:
+        write(restored.replace(step=2))
+    assert len(list((root / "shares").glob("frozen-*"))) == 1
+    if jax.process_index() == 0:
+        flip_bit(max(files(root / "shares/2/arrays/ocdbt.process_1"), key=os.path.getsize))
+    multihost_utils.sync_global_devices("damaged")
+    with pytest.warns(UserWarning, match="process_1/.* fails its checksum.* using step 1"):
+        assert ck.find_stored(ck.CheckpointFileReader(root / "shares")).outline.step == 1
+
+
+def decide_alike():
+    seen = []
+    stage = ck.every(lambda checkpoint: seen.append(checkpoint.step), seconds=1000)
+    for step, seconds in enumerate([(0, 0), (1, 5000), (1500, 1), (1, 1)], 1):
+        stage(sample(step, elapsed_time=seconds[jax.process_index()]))
+    assert seen == [1, 3]
 
 
 def run_collectives_during_a_background_save(root):
@@ -72,6 +131,15 @@ def fail_together(root):
         ck.CheckpointFileWriter(root / "run", background=True) as write,
     ):
         write(too_large(5))
+    for background in (False, True):
+        with (
+            files_limited_to(2**19) if jax.process_index() == 1 else contextlib.nullcontext(),
+            pytest.raises(OSError, match=r"could not save step 5.*too large"),
+            ck.CheckpointFileWriter(root / "run", background=background) as write,
+        ):
+            write(distributed(5, 0, np.ones((1024, 1024), np.float32)))
+    with pytest.raises(OSError, match="process 1 does not see"):
+        ck.CheckpointFileWriter(root / f"own disk {jax.process_index()}")(distributed(1, 0))
 
 
 def main():
@@ -85,4 +153,6 @@ def main():
     )
     save_with_every_stage(Path(root))
     run_collectives_during_a_background_save(Path(root))
+    move_only_a_share(Path(root))
+    decide_alike()
     fail_together(Path(root))

@@ -1,11 +1,15 @@
 """Checkpoints made by hand, and ways to compare and to damage them."""
 
 import contextlib
+import errno
+import fcntl
+import os
 import resource
 
 import jax
 import numpy as np
 
+from flax_extra._internal.origin import Origin, with_origin
 from flax_extra.checkpoint import Checkpoint
 
 
@@ -14,6 +18,13 @@ def sample(step, score=1.0, run="a", **fields):
     params = {"dense": {"kernel": np.full((2, 3), step, np.float32)}}
     fields = {"model_params": params, "n_completed_steps": 1, "run_id": run, **fields}
     return Checkpoint(step, **fields).with_metrics("eval", {"score": score})
+
+
+def with_frozen(step, base, score=1.0, **fields):
+    """Returns a sample whose parameters also have the frozen leaves in the dict `base`."""
+    params = {**sample(step).model_params, "base": base}
+    origin = Origin(frozen=frozenset(f"base/{name}" for name in base))
+    return with_origin(sample(step, score, model_params=params, **fields), origin, trained=True)
 
 
 def write_all(writer, steps, **fields):
@@ -68,6 +79,23 @@ def files_limited_to(n_bytes):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def as_in_a_bucket(patch):
+    """Takes away renames, hard links and locks."""
+
+    def unsupported(*_, **__):
+        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+    for name in ("rename", "replace", "link"):
+        patch.setattr(os, name, unsupported)
+    patch.setattr(fcntl, "lockf", unsupported)
+
+
+def n_bytes_moved():
+    """Returns the bytes that this process has read and written so far, by the kernel's count."""
+    with open("/proc/self/io") as counts:
+        return np.array([int(line.split()[1]) for line in counts][:2])
 
 
 def too_large(step):

@@ -1,6 +1,7 @@
 """The lowest and highest writers."""
 
 import math
+import shutil
 
 import pytest
 
@@ -13,7 +14,7 @@ from flax_extra.checkpoint import (
     LowestCheckpointFileReader,
     LowestCheckpointFileWriter,
 )
-from tests.checkpoint.samples import assert_identical, damage_arrays, sample, write_all
+from tests.checkpoint.samples import assert_identical, contents, damage_arrays, sample, write_all
 
 NAN = math.nan
 
@@ -128,6 +129,62 @@ def test_any_name_stays_inside_the_folder_and_apart_from_the_others(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
     readers = [LowestCheckpointFileReader(tmp_path / "run", metric=n, group=n) for n in names]
     assert [reader.read().step for reader in readers] == list(range(1, len(names) + 1))
+
+
+@pytest.mark.parametrize(
+    ("writer", "reader", "sign"),
+    [
+        (LowestCheckpointFileWriter, LowestCheckpointFileReader, 1),
+        (HighestCheckpointFileWriter, HighestCheckpointFileReader, -1),
+    ],
+)
+def test_the_best_three(tmp_path, writer, reader, sign):
+    scores = [sign * score for score in [5, 1, NAN, 3, 4, 2, 3, 9]]
+    write_scores(writer(tmp_path, "score", keep=3), scores[:6])
+    write_scores(resumed := writer(tmp_path, "score", keep=3), scores[3:], first=4)
+    best = reader(tmp_path, metric="score")
+    assert (best.steps(), best.read().step, resumed.best_metric) == ([2, 4, 6], 2, sign)
+    damage_arrays(next(tmp_path.glob("*-eval-score/2")))
+    with pytest.warns(UserWarning, match="2 is damaged .* using step 6"):
+        assert best.read().step == 6
+    with pytest.raises(ValueError, match="keep must be"):
+        writer(tmp_path, "score", keep=0)
+
+
+@pytest.mark.parametrize(("keep", "expected"), [(1, [4]), (2, [4, 3])])
+def test_a_writer_added_to_a_long_run_copies_only_what_it_keeps(
+    tmp_path, monkeypatch, keep, expected
+):
+    write_scores(CheckpointFileWriter(tmp_path, keep=None), [5, 4, 3, 2, 1, 6])
+    damage_arrays(tmp_path / "5")
+    copied, copy = [], shutil.copyfile
+    monkeypatch.setattr(shutil, "copyfile", lambda a, b: copied.append(a) or copy(a, b))
+    write_scores(LowestCheckpointFileWriter(tmp_path, "score", keep=keep), [7], first=7)
+    assert [int(file.parent.name) for file in copied if file.name == "checkpoint.json"] == expected
+    assert lowest(tmp_path).read().step == 4
+
+
+def test_a_preempted_checkpoint_never_wins(tmp_path):
+    with cb.serial(
+        best := LowestCheckpointFileWriter(tmp_path, "score"), CheckpointFileWriter(tmp_path)
+    ) as stages:
+        stages(sample(1, 3))
+        stages(sample(2, 0, is_preempted=True).replace(metrics={}))
+        stages(sample(3, 0, is_preempted=True))
+    write_scores(resumed := LowestCheckpointFileWriter(tmp_path, "score"), [4], first=4)
+    assert (best.best_metric, resumed.best_metric, lowest(tmp_path).steps()) == (3, 3, [1])
+
+
+def test_a_best_writer_first_respects_a_regular_writer_that_refuses(tmp_path):
+    def stages(**options):
+        best = LowestCheckpointFileWriter(tmp_path, "score")
+        return cb.serial(best, CheckpointFileWriter(tmp_path, **options))
+
+    write_scores(stages(), [1, 2])
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match="overwrite=False"):
+        write_scores(stages(overwrite=False), [0], run="b")
+    assert contents(tmp_path) == before
 
 
 def test_an_unknown_metric(tmp_path):

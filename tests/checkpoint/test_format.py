@@ -1,4 +1,4 @@
-"""The stored format is a promise. `format_1/` was written once, and must never be regenerated."""
+"""The stored format is a promise. The fixtures were written once: never regenerate them."""
 
 import json
 import math
@@ -12,17 +12,21 @@ import numpy as np
 import optax
 import pytest
 
+from flax_extra._internal.origin import Origin, origin_of, with_origin
 from flax_extra.checkpoint import (
     Checkpoint,
     CheckpointFileReader,
     CheckpointFileWriter,
+    DamagedCheckpointError,
     LowestCheckpointFileReader,
     LowestCheckpointFileWriter,
+    find_stored,
 )
 from flax_extra.checkpoint._structure import conform
 from tests.checkpoint.samples import assert_identical, contents, files, sample, write_all
 
 FIXTURE = Path(__file__).with_name("format_1")
+FIXTURE_2 = Path(__file__).with_name("format_2")
 
 
 def fixture_checkpoint():
@@ -43,13 +47,41 @@ def fixture_checkpoint():
     )
 
 
-def test_format_1_opens():
-    expected = fixture_checkpoint()
+def fixture_2_checkpoint():
+    """Two processes stored it, each with half of the rows of `base` and of the trace."""
+    first = fixture_checkpoint()
+    params = {**first.model_params, "base": np.arange(8, dtype=np.int8).reshape(4, 2)}
+    origin = Origin(frozen=frozenset({"base"}), loop_state={"key": [0, 7]})
+    return with_origin(first.replace(model_params=params, epoch=3), origin, trained=True)
+
+
+def stored_fields(checkpoint):
+    origin = origin_of(checkpoint)
+    private = sorted(origin.frozen), origin.loop_state, origin.has_trained(checkpoint.model_params)
+    return {**vars(checkpoint), "_origin": private}
+
+
+@pytest.mark.parametrize(
+    ("folder", "make"), [(FIXTURE, fixture_checkpoint), (FIXTURE_2, fixture_2_checkpoint)]
+)
+def test_every_format_opens(folder, make):
+    expected = make()
     for reader in (
-        CheckpointFileReader(FIXTURE),
-        LowestCheckpointFileReader(FIXTURE, metric="top/1"),
+        CheckpointFileReader(folder),
+        LowestCheckpointFileReader(folder, metric="top/1"),
     ):
-        assert_identical(vars(conform(reader.read(), expected)), vars(expected))
+        for stored in (conform(reader.read(), expected), find_stored(reader).restore(expected)):
+            assert_identical(stored_fields(stored), stored_fields(expected))
+
+
+def test_a_flipped_bit_in_the_version_of_format_1_is_damage(tmp_path):
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    document = tmp_path / "6" / "checkpoint.json"
+    original = document.read_bytes()
+    for version in (b"3", b"5", b"9"):
+        document.write_bytes(original.replace(b'"format": 1', b'"format": ' + version))
+        with pytest.raises(DamagedCheckpointError, match="fails its checksum"):
+            CheckpointFileReader(tmp_path).read()
 
 
 def test_a_run_of_format_1_goes_on(tmp_path):
@@ -57,16 +89,19 @@ def test_a_run_of_format_1_goes_on(tmp_path):
     assert LowestCheckpointFileWriter(tmp_path, "top/1").best_metric == 0.5
     write_all(CheckpointFileWriter(tmp_path), [7], run="fixture")
     assert CheckpointFileReader(tmp_path).steps() == [6, 7]
+    assert [CheckpointFileReader(tmp_path).read(step).step for step in (6, 7)] == [6, 7]
+    write_all(CheckpointFileWriter(tmp_path, keep=1), [8], run="fixture")
+    assert CheckpointFileReader(tmp_path).steps() == [8]
 
 
 def test_a_newer_format_is_refused_not_skipped(tmp_path):
     write_all(CheckpointFileWriter(tmp_path), [1, 2])
     document = tmp_path / "2" / "checkpoint.json"
-    document.write_text(json.dumps({**json.loads(document.read_text()), "format": 2}))
+    document.write_text(json.dumps({**json.loads(document.read_text()), "format": 4}))
     before = contents(tmp_path)
-    with pytest.raises(ValueError, match=r"format version 2, which is newer .* upgrade"):
+    with pytest.raises(ValueError, match=r"format version 4, which is newer .* upgrade"):
         CheckpointFileReader(tmp_path).read()
-    with pytest.raises(ValueError, match="format version 2"):
+    with pytest.raises(ValueError, match="format version 4"):
         CheckpointFileWriter(tmp_path, keep=1)(sample(3))
     assert contents(tmp_path) == before
 
@@ -93,7 +128,7 @@ def test_a_step_opens_without_this_package(tmp_path):
     assert tree["model_params"]["kernel"].tolist() == [[1, 2], [3, 4]]
     assert tree["optimizer_state"]["0"]["trace"]["kernel"].tolist() == [[5, 6], [7, 8]]
     document = json.loads((step / "checkpoint.json").read_text(), parse_constant=pytest.fail)
-    assert (document["format"], document["step"], document["loss"]) == (1, 6, 0.25)
+    assert (document["format"], document["step"], document["loss"]) == (2, 6, 0.25)
     assert json.loads((step / "checksums.json").read_text()) == {
         str(file.relative_to(step)): f"{zlib.crc32(file.read_bytes()):08x}"
         for file in files(step)

@@ -14,6 +14,7 @@ from tests.checkpoint.samples import contents, sample, write_all
 from tests.toys import start_python
 
 
+@pytest.mark.slow
 def test_with_a_second_process(tmp_path):
     """The scenarios share the process, because starting one takes seconds."""
     code = "from tests.checkpoint.holder import main; main()"

@@ -3,6 +3,7 @@
 import socket
 
 import jax
+import pytest
 
 from flax_extra.checkpoint import (
     CheckpointFileReader,
@@ -29,6 +30,7 @@ def run_pair(root):
     return [stdout for stdout, _ in outputs]
 
 
+@pytest.mark.slow
 def test_two_processes_save_and_fail_together(tmp_path):
     write_all(CheckpointFileWriter(tmp_path / "run"), [1])
     with CheckpointFileWriter(tmp_path / "locked") as holder:
@@ -39,6 +41,7 @@ def test_two_processes_save_and_fail_together(tmp_path):
     assert "Step" not in second
     assert len(list((tmp_path / "events").iterdir())) == 1
     assert CheckpointFileReader(tmp_path / "run").steps() == [2, 3, 4]
+    assert not list((tmp_path / "run").glob(".partial-*"))
     assert_identical(
         LowestCheckpointFileReader(tmp_path / "run", metric="score").variables(),
         {"params": {"sharded": WEIGHTS, "replicated": WEIGHTS + 3}, "key": jax.random.key(3)},

@@ -1,4 +1,4 @@
-"""A reader gives a whole checkpoint, or says why it cannot."""
+"""A reader gives an intact checkpoint, or says why it cannot."""
 
 import shutil
 
@@ -58,10 +58,10 @@ def test_a_flipped_bit_anywhere_in_the_json_is_noticed(reader, name):
             reader.read(10)
 
 
-@pytest.mark.parametrize("version", [b"3", b"5", b"9"])
+@pytest.mark.parametrize("version", [b"0", b"3", b"6"])
 def test_a_flipped_bit_in_the_version_is_not_taken_for_a_newer_format(reader, version):
     file = reader.dir / "10" / "checkpoint.json"
-    file.write_bytes(file.read_bytes().replace(b'"format": 1', b'"format": ' + version))
+    file.write_bytes(file.read_bytes().replace(b'"format": 2', b'"format": ' + version))
     with pytest.warns(UserWarning, match="10 is damaged"):
         assert reader.read().step == 2
 
@@ -83,7 +83,7 @@ def test_other_files_are_ignored_and_nothing_is_changed(reader):
     assert contents(reader.dir) == before
 
 
-def test_when_none_is_whole_it_raises(reader):
+def test_when_none_is_intact_it_raises(reader):
     damage_arrays(reader.dir / "2")
     damage_arrays(reader.dir / "10")
     for read in (reader.read, reader._find, lambda: reader.read(2)):
@@ -94,10 +94,10 @@ def test_when_none_is_whole_it_raises(reader):
 def test_a_step_that_a_live_writer_deletes_during_the_read(reader, monkeypatch):
     restore = _orbax.restore
 
-    def overtaken(folder):
+    def overtaken(*args):
         monkeypatch.setattr(_orbax, "restore", restore)
         write_all(CheckpointFileWriter(reader.dir, keep=1), [11])
-        return restore(folder)
+        return restore(*args)
 
     monkeypatch.setattr(_orbax, "restore", overtaken)
     assert reader.read().step == 11
@@ -127,7 +127,7 @@ def test_a_steps_own_folder_is_not_taken_for_an_empty_run(reader):
 def test_a_missing_best_does_not_start_the_run_again(reader):
     best = LowestCheckpointFileReader(reader.dir, metric="score")
     with pytest.warns(UserWarning, match="lowest eval/score .* resuming from step 10"):
-        assert best._find().step == 10
+        assert best._find().outline.step == 10
     with pytest.raises(FileNotFoundError, match="only regular checkpoints"):
         best.read()
     with pytest.raises(FileNotFoundError, match="lowest eval/score"):
@@ -139,7 +139,7 @@ def test_a_missing_best_does_not_start_the_run_again(reader):
 def test_a_lone_best_does_not_start_the_run_again(tmp_path):
     write_all(LowestCheckpointFileWriter(tmp_path, "score"), [1])
     with pytest.warns(UserWarning, match="only lowest-eval-score.* resuming from step 1"):
-        assert CheckpointFileReader(tmp_path)._find().step == 1
+        assert CheckpointFileReader(tmp_path)._find().outline.step == 1
 
 
 def test_a_kill_while_steps_were_being_set_aside_is_not_silent(tmp_path):

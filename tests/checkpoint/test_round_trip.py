@@ -48,6 +48,7 @@ def round_trip(checkpoint):
         return CheckpointFileReader(folder).read()
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(trees(ARRAYS | SCALARS), trees(ARRAYS), trees(ARRAYS | SCALARS))
 def test_arbitrary_pytrees(state, optimizer_state, data_state):
@@ -92,6 +93,8 @@ def test_every_field_but_the_loops_own():
         "n_completed_steps": 3,
         "elapsed_time": 0.1,
         "is_last": True,
+        "epoch": 2,
+        "is_preempted": True,
         "run_id": "run",
         "loss": -math.inf,
         "metrics": {"z": {"b": math.nan, "a": math.inf}, "a": {"$type": 0.1}},
@@ -136,7 +139,7 @@ def test_optimizer_state_keeps_its_names_and_order():
     assert stored.inner_opt_state[0].mu["w"].shape == (2,)
 
 
-def test_a_sharded_array_is_stored_whole():
+def test_a_sharded_array_is_read_back_whole():
     mesh = jax.sharding.Mesh(jax.devices(), "x")
     array = jax.device_put(np.arange(8.0), jax.NamedSharding(mesh, jax.P("x")))
     assert_identical(round_trip(Checkpoint(1, {"w": array})).model_params, {"w": array})

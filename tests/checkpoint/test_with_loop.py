@@ -56,6 +56,7 @@ def assert_as_uninterrupted(folder, uninterrupted):
     assert curve(folder / "events") == [(c.step, np.float32(c.loss)) for c in uninterrupted]
 
 
+@pytest.mark.slow
 def test_a_new_process_resumes_from_any_checkpoint_bit_for_bit(tmp_path, uninterrupted):
     folders = {step: tmp_path / f"stopped at {step}" for step in (1, 4, 7)}  # An epoch is 4 steps.
     for step, folder in folders.items():
@@ -71,6 +72,7 @@ def test_a_new_process_resumes_from_any_checkpoint_bit_for_bit(tmp_path, uninter
         assert_as_uninterrupted(folder, uninterrupted)
 
 
+@pytest.mark.slow
 def test_kill_9_at_random_moments(monkeypatch, capsys):
     monkeypatch.setenv("XLA_FLAGS", "")
     monkeypatch.setattr(sys, "argv", ["kill_resume.py", "--kills", "3"])
@@ -109,7 +111,7 @@ def test_a_loop_never_starts_from_scratch_silently(tmp_path, capsys):
     train(tmp_path, n_steps=1, stdout=True)
     assert "from scratch" in capsys.readouterr().out
     damage_arrays(tmp_path / "1")
-    with pytest.raises(DamagedCheckpointError, match="no whole checkpoint"):
+    with pytest.raises(DamagedCheckpointError, match="no intact checkpoint"):
         loop(reader(tmp_path))
 
 

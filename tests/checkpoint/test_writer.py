@@ -46,6 +46,29 @@ def test_keep(tmp_path, keep, kept):
     assert {path.name for path in tmp_path.iterdir()} == {".lock", *map(str, kept)}
 
 
+def test_keep_every(tmp_path):
+    write_all(CheckpointFileWriter(tmp_path, 1, keep_every=10), [1, 5, 10, 11, 20])
+    write_all(CheckpointFileWriter(tmp_path, 1, keep_every=10), [33], is_preempted=True)
+    write_all(CheckpointFileWriter(tmp_path, 1, keep_every=10), [35, 37, 39])
+    assert steps(tmp_path) == [1, 11, 33, 35, 39]
+    assert repr(CheckpointFileWriter("/run", keep_every=10)) == (
+        "CheckpointFileWriter('/run', keep=3, keep_every=10)"
+    )
+    with pytest.raises(ValueError, match="keep_every must be"):
+        CheckpointFileWriter(tmp_path, keep_every=0)
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_preempted_step_is_replaced_without_a_word(tmp_path, background):
+    write_all(CheckpointFileWriter(tmp_path), [1])
+    for score, is_preempted in [(1, True), (2, True), (3, False)]:
+        writer = CheckpointFileWriter(tmp_path, 2, overwrite=False, background=background)
+        write_all(writer, [2], score=score, is_preempted=is_preempted)
+        stored = CheckpointFileReader(tmp_path).read()
+        assert (stored.metric("score"), stored.is_preempted) == (score, is_preempted)
+        assert sorted(os.listdir(tmp_path)) == [".lock", "1", "2"]
+
+
 def test_a_folder_of_the_users_is_never_deleted(tmp_path):
     (tmp_path / "1").mkdir()
     (tmp_path / "1" / "notes").write_text("mine")

@@ -1,0 +1,158 @@
+"""How a folder appears and disappears at once, on file systems that cannot rename one too.
+
+While the folder `NAME` is being written or deleted, an empty file `.partial-NAME` lies beside it,
+and readers ignore it. Deleting that marker commits the folder.
+"""
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+_MARKER = ".partial-"
+
+
+def begin(folder: Path) -> None:
+    """Creates an empty folder that readers ignore."""
+    if _marker(folder).exists():
+        remove(folder)
+    if os.path.lexists(folder):
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(folder))
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    _hide(folder)
+    folder.mkdir()
+
+
+def commit(folder: Path) -> None:
+    """Shows a folder to readers, at once and for good. Its files must have been flushed."""
+    for path in (*filter(Path.is_dir, folder.rglob("*")), folder, folder.parent):
+        _flush_folder(path)
+    _marker(folder).unlink()
+    _flush_folder(folder.parent)
+    with contextlib.suppress(PermissionError):  # The folder above the run's may not be ours.
+        _flush_folder(folder.parent.parent)
+
+
+def remove(folder: Path) -> None:
+    """Deletes a folder. What cannot be deleted stays hidden, for a later writer to remove."""
+    _hide(folder)
+    if folder.is_symlink():
+        folder.unlink()
+    shutil.rmtree(folder, ignore_errors=True)
+    if not folder.exists():
+        _marker(folder).unlink()
+
+
+def copy_files(source: Path, target: Path) -> None:
+    """Fills a folder that has been begun with a copy of `source`."""
+    _fill(source, target, _copy_file)
+
+
+def link(source: Path, target: Path) -> None:
+    """Commits `target` with the files of `source`: as hard links, or else as copies."""
+    begin(target)
+    _fill(source, target, _link_file)
+    commit(target)
+
+
+def move(source: Path, target: Path) -> None:
+    """Moves a folder. After a kill it is whole in one of the two places, or in both."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        source.rename(target)
+    except OSError:
+        link(source, target)
+        remove(source)
+
+
+def committed(parent: Path, pattern: str) -> list[Path]:
+    """Returns the subfolders whose names match, without those being written or deleted."""
+    found = [Path(e.path) for e in _entries(parent) if re.fullmatch(pattern, e.name) and e.is_dir()]
+    # Listed second, because a marker is made before its folder.
+    hidden = set(uncommitted(parent))
+    return [folder for folder in found if folder not in hidden]
+
+
+def is_committed(folder: Path) -> bool:
+    """Tells whether a folder is there for readers."""
+    return folder.exists() and not _marker(folder).exists()
+
+
+def uncommitted(parent: Path) -> list[Path]:
+    """Returns the subfolders that are being written or deleted, or were when a writer died."""
+    return [parent / e.name.removeprefix(_MARKER) for e in _markers(parent) if not e.is_dir()]
+
+
+def clear(parent: Path, pattern: str) -> None:
+    """Removes what a killed writer left. Only the process that writes to `parent` may call it."""
+    for folder in uncommitted(parent):
+        if re.fullmatch(pattern, folder.name):
+            remove(folder)
+    for entry in _markers(parent):
+        if entry.is_dir():  # Format 1 was staged in folders of such names.
+            shutil.rmtree(entry.path, ignore_errors=True)
+
+
+def flush(path: Path) -> None:
+    """Makes a file outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _flush_folder(folder: Path) -> None:
+    try:
+        flush(folder)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):  # As in a bucket.
+            raise
+
+
+def _marker(folder: Path) -> Path:
+    return folder.with_name(_MARKER + folder.name)
+
+
+def _hide(folder: Path) -> None:
+    if not _marker(folder).exists():
+        _marker(folder).write_bytes(b"")
+    _flush_folder(folder.parent)
+
+
+def _markers(parent: Path) -> list[os.DirEntry[str]]:
+    return [entry for entry in _entries(parent) if re.fullmatch(f"{_MARKER}.+", entry.name)]
+
+
+def _entries(parent: Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(parent) as entries:
+            return list(entries)
+    except FileNotFoundError:
+        return []
+
+
+def _fill(source: Path, target: Path, place_file: Callable[[Path, Path], None]) -> None:
+    for path in source.iterdir():
+        if path.is_symlink():
+            (target / path.name).symlink_to(path.readlink())
+        elif path.is_dir():
+            (target / path.name).mkdir()
+            _fill(path, target / path.name, place_file)
+        else:
+            place_file(path, target / path.name)
+
+
+def _copy_file(source: Path, target: Path) -> None:
+    shutil.copyfile(source, target)
+    flush(target)
+
+
+def _link_file(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        _copy_file(source, target)
