@@ -11,6 +11,7 @@ from typing import Self
 from flax_extra import combinator as cb
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.json_values import Json
+from flax_extra._internal.origin import origin_of
 from flax_extra._internal.processes import on_first
 from flax_extra.checkpoint._retention import span_of
 from flax_extra.state import Checkpoint
@@ -57,7 +58,9 @@ class Every(AbstractContextManager["Every"]):
         # Added first, because the stage is often the writer that has to store it.
         state = {**checkpoint.stage_state, **self._inner_state, self._key: asdict(self._phase)}
         checkpoint = checkpoint.replace(stage_state=state)
-        if not (is_due or checkpoint.is_last or checkpoint.is_preempted):
+        # The loop repeats a step so that the stages can see it, an `EarlyStopping` above all.
+        is_repeat = origin_of(checkpoint).is_repeat
+        if not (is_due or is_repeat or checkpoint.is_last or checkpoint.is_preempted):
             return checkpoint
         result: Checkpoint = self._run(checkpoint)
         # A writer further on must find the stage's own state at the steps that it skips too.
@@ -88,7 +91,7 @@ class Every(AbstractContextManager["Every"]):
         """Advances the clock, or takes the phase from a run that is new, resumed or rolled back."""
         now, seen = time.monotonic(), self._seen
         passed = checkpoint.elapsed_time
-        if seen and seen[0] == checkpoint.run_id and seen[1] < checkpoint.step:
+        if seen and seen[0] == checkpoint.run_id and seen[1] <= checkpoint.step:
             passed = max(passed, now - self._seen_at)
         else:
             self._phase, self._inner_state = self._phase_of(checkpoint), {}

@@ -11,6 +11,7 @@ from typing import Self
 
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.files import local_folder
+from flax_extra._internal.origin import origin_of
 from flax_extra._internal.processes import on_first
 from flax_extra.checkpoint import _commit, _folder, _format, _frozen, _lock, _orbax, _retention
 from flax_extra.checkpoint._integrity import DamagedCheckpointError
@@ -108,6 +109,8 @@ class Writer(ABC):
             return self._begin(step, displaced).name, bool(displaced)
 
         self._wait()
+        if origin_of(checkpoint).is_repeat and on_first(lambda: self._has(checkpoint)):
+            return
         name, displaces = on_first(begin)
         folder = self._series / name
         save = Save(root, folder, step, lambda: self._publish(folder, displaced))
@@ -119,6 +122,10 @@ class Writer(ABC):
         else:
             save.finish()
             self._remove_unused_bases(save)
+
+    def _has(self, checkpoint: Checkpoint) -> bool:
+        same = (f for f in _folder.steps(self._series) if _folder.step_of(f) == checkpoint.step)
+        return any(s.run_id == checkpoint.run_id for s in filter(None, map(_format.summary, same)))
 
     def _displaced_by(self, checkpoint: Checkpoint) -> list[Path]:
         """Returns the steps that a reader must not find beside `checkpoint`."""

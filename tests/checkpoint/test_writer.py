@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from flax_extra._internal.origin import Origin, with_origin
 from flax_extra.checkpoint import CheckpointFileReader, CheckpointFileWriter, _orbax
 from tests.checkpoint.samples import (
     assert_identical,
@@ -67,6 +68,17 @@ def test_a_preempted_step_is_replaced_without_a_word(tmp_path, background):
         stored = CheckpointFileReader(tmp_path).read()
         assert (stored.metric("score"), stored.is_preempted) == (score, is_preempted)
         assert sorted(os.listdir(tmp_path)) == [".lock", "1", "2"]
+
+
+def test_a_step_that_the_loop_repeats_is_saved_only_if_it_is_missing(tmp_path):
+    repeated = with_origin(sample(2, is_preempted=True), Origin(is_repeat=True), trained=False)
+    write_all(CheckpointFileWriter(tmp_path / "has"), [2])
+    write_all(CheckpointFileWriter(tmp_path / "lacks"), [1])
+    before = contents(tmp_path / "has")
+    for name in ("has", "lacks"):
+        CheckpointFileWriter(tmp_path / name, overwrite=False)(repeated)
+    assert contents(tmp_path / "has") == before
+    assert steps(tmp_path / "lacks") == [1, 2]
 
 
 def test_a_folder_of_the_users_is_never_deleted(tmp_path):
