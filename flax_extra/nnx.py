@@ -19,8 +19,9 @@ from flax.core.scope import Filter, in_filter
 from flax.traverse_util import unflatten_dict
 from jax.sharding import NamedSharding, PartitionSpec
 
+from flax_extra._internal.trees import by_name
 from flax_extra.state import Checkpoint
-from flax_extra.step import switches
+from flax_extra.step import WRITTEN_PARAMS, note_dropped_losses, switches
 from flax_extra.typing import PyTree, Variables
 
 __all__ = ["Adapter", "Loss", "adapt"]
@@ -343,15 +344,21 @@ def _mutated(
     given: Variables, before: dict[_Path, PyTree], after: dict[_Path, PyTree], mutable: Filter
 ) -> dict[str, PyTree]:
     """Returns the mutable collections, boxed as in `given`. Raises if the call changed another."""
-    mutated = {}
+    mutated, written = {}, {}
     for path, value in after.items():
         is_state = path in before and path[0] not in _SOWN
         if in_filter(mutable, path[0]):
             box = _look_up(given, path) if is_state else None
             mutated[path] = box.replace_boxed(value) if isinstance(box, nn.Partitioned) else value
-        # SpectralNorm and WeightNorm overwrite a kernel in every call, also in evaluation.
-        elif is_state and path[0] != "params" and _differs(before[path], value):
-            raise errors.ModifyScopeVariableError(path[0], path[-1], _joined(path[1:-1]))
+        elif path[0] == "losses":
+            note_dropped_losses(path[-1])
+        elif is_state and _differs(before[path], value):
+            # SpectralNorm and WeightNorm overwrite a kernel in every call, also in evaluation.
+            if path[0] != "params":
+                raise errors.ModifyScopeVariableError(path[0], path[-1], _joined(path[1:-1]))
+            written[path[1:]] = value
+    if written and in_filter(mutable, WRITTEN_PARAMS):
+        mutated[WRITTEN_PARAMS,] = by_name(unflatten_dict(written))
     return dict(unflatten_dict(mutated))
 
 

@@ -16,6 +16,7 @@ from flax_extra.cross_validation import Learner, cross_validate
 from flax_extra.evaluation import EvalLoop, EvalTask
 from flax_extra.nnx import Loss, adapt
 from flax_extra.optimizer import singd
+from flax_extra.training import TrainLoop, TrainTask
 from tests import toys
 from tests.toys import KEY, arrays, assert_close, assert_same, batches, last, make_loop, mse
 
@@ -295,3 +296,54 @@ def test_annotations_become_boxes_on_any_mesh(axes, axis_type):
 
 def _is_box(node):
     return isinstance(node, nn.Partitioned)
+
+
+def test_losses_that_a_wrapper_drops_are_announced():
+    class Penalised(nnx.Linear):
+        def __call__(self, x):
+            self.sow(Loss, "penalty", 5.0)
+            return super().__call__(x)
+
+    model = adapt(lambda rngs: Penalised(3, 2, rngs=rngs))
+    task = TrainTask(lambda variables, x: model.apply(variables, x), optax.sgd(0.1), mse, DATA[:1])
+    with pytest.warns(UserWarning, match="'penalty' into \"losses\""):
+        last(TrainLoop(model.init, task, KEY, devices=1, stdout=False))
+
+
+def _weight_normed(rngs):
+    return nnx.WeightNorm(nnx.Linear(3, 2, rngs=rngs), rngs=rngs)
+
+
+@pytest.mark.slow
+def test_what_a_layer_writes_into_its_parameters(tmp_path):
+    model = adapt(_weight_normed)
+
+    def kernel(checkpoint):
+        return checkpoint.model_params["layer_instance"]["kernel"]
+
+    def trained(data=DATA[:2], task=None, **options):
+        return last(make_loop(model, data, task=task, **{"init": variables} | options))
+
+    variables = model.variables(_weight_normed(nnx.Rngs(0)))
+    start = variables["params"]["layer_instance"]["kernel"]
+    still = trained(optimizer=optax.set_to_zero(), mutable_collections=False)
+    assert_close(kernel(still), start / np.linalg.norm(start, axis=0))
+    expected = trained()
+    split = trained(
+        task={"n_micro_batches": 2}, strategy="pmap", devices=min(2, jax.device_count())
+    )
+    assert_close(split.variables, expected.variables)
+    assert_same(kernel(trained(task={"trainable": "*bias"})), start)
+    skipped = trained([(X, Y * np.nan)], optimizer=optax.apply_if_finite(optax.sgd(0.1), 5))
+    assert_same(kernel(skipped), start)
+    # Its scales are stored under keys that are tuples.
+    CheckpointFileWriter(tmp_path)(expected)
+    assert_same(model.module(CheckpointFileReader(tmp_path).read())(X), model.module(expected)(X))
+
+
+def test_a_module_holds_the_weights_to_evaluate():
+    model = adapt(lambda rngs: nnx.Linear(3, 2, rngs=rngs))
+    end = last(make_loop(model, DATA[:2], optimizer=optax.contrib.schedule_free_sgd(0.5)))
+    expected = optax.contrib.schedule_free_eval_params(end.optimizer_state, end.model_params)
+    assert_close(model.module(end).kernel[...], expected["kernel"])
+    assert not np.allclose(expected["kernel"], end.model_params["kernel"], atol=1e-4)

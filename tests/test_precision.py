@@ -15,6 +15,7 @@ from flax_extra.model import RNNLM, SmallCNN
 from flax_extra.optimizer import singd, value_and_grad
 from flax_extra.precision import Policy, as_policy, cast
 from tests.equations import equations, product_types, products_in
+from tests.toys import batches, last, make_loop
 
 X = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
 FLOAT32 = {"float32"}
@@ -254,6 +255,26 @@ def test_fused_attention_gets_half_precision_operands(dtype, name, monkeypatch):
     calls = [line for line in text.splitlines() if re.search("fmha|CustomSPMDPartitioning", line)]
     assert len(calls) == 2
     assert all(f"tensor<2x16x2x8x{name}>" in call and "2x16x2x8xf32" not in call for call in calls)
+
+
+def test_a_model_with_fused_attention_is_initialised_by_the_loop(monkeypatch):
+    from jax._src.nn import functions
+
+    def stand_in(query, key, value, *_, **__):  # cuDNN's own cannot run on a CPU.
+        seen.append({query.dtype.name, key.dtype.name, value.dtype.name})
+        return value
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            q = nn.Dense(2)(x)[:, None, None]
+            return jax.nn.dot_product_attention(q, q, q, implementation="cudnn")[:, 0, 0]
+
+    seen = []
+    monkeypatch.setattr(functions, "cudnn_dot_product_attention", stand_in)
+    last(make_loop(Model(), batches(4), task={"precision": "bfloat16"}))
+    assert seen == [{"bfloat16"}] * len(seen)
+    assert len(seen) >= 2
 
 
 @pytest.mark.parametrize("stored", ["bfloat16", "int8"])

@@ -4,7 +4,7 @@ The other packages use these names. Users find theirs in `flax_extra.training`.
 """
 
 from flax_extra.step._apply import Forward, as_arguments, check_function, explained
-from flax_extra.step._collections import mutable_filter
+from flax_extra.step._collections import WRITTEN_PARAMS, mutable_filter
 from flax_extra.step._contract import (
     GRADIENTS_NORM,
     LOSS,
@@ -31,6 +31,7 @@ __all__ = [
     "LOSS",
     "SKIPPED",
     "SOWN_LOSS",
+    "WRITTEN_PARAMS",
     "DefaultStep",
     "Forward",
     "Frozen",

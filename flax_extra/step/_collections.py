@@ -10,13 +10,17 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from flax_extra.typing import PyTree, Variables
 
-_NEVER_STATE = ("params", "losses", "intermediates")
+WRITTEN_PARAMS = "_written_params"
+"""The collection, by path, of what a call wrote into its own parameters, as NNX allows."""
+
+_NEVER_STATE = ("params", "losses", "intermediates", WRITTEN_PARAMS)
 
 
 def mutable_filter(mutable_collections: scope.Filter) -> scope.Filter:
     """Returns Flax's filter for a step: sown losses always count, and params never mutate."""
     try:
-        return scope.subtract_filters(scope.union_filters(mutable_collections, "losses"), "params")
+        wanted = scope.union_filters(mutable_collections, ["losses", WRITTEN_PARAMS])
+        return scope.subtract_filters(wanted, "params")
     except Exception as error:  # Flax raises several kinds here.
         raise ValueError(
             "mutable_collections must be a bool, a name, a list of names or a DenyList, "

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from flax_extra._internal.batch import Batch
 from flax_extra._internal.trees import KeyPath, by_name
+from flax_extra.precision import Policy
 from flax_extra.state import TrainState
 from flax_extra.step._freezing import Frozen
 from flax_extra.step._scores import Scores
@@ -25,9 +26,11 @@ class TaskStep(Protocol):
 
     Attributes:
         max_skips: How many non-finite steps in a row may be skipped, or 0 for the optimizer to say.
+        policy: The mixed precision, if any.
     """
 
     max_skips: int
+    policy: Policy | None
 
     def initial_state(
         self, variables: Variables, inputs: tuple[PyTree, ...] | None, key: jax.Array

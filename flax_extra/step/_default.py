@@ -9,6 +9,7 @@ import optax
 from flax.core.scope import Filter
 
 from flax_extra._internal.batch import Batch
+from flax_extra._internal.trees import with_leaves
 from flax_extra.optimizer import (
     dynamic_loss_scale,
     find_loss_scale,
@@ -43,7 +44,7 @@ class DefaultStep:
         in_loop: bool,
     ) -> None:
         self._task, self._placement, self._in_loop = task, placement, in_loop
-        self._policy = policy = as_policy(task.precision)
+        self.policy = policy = as_policy(task.precision)
         self._forward = Forward(task.apply, policy, streams.apply, mutable)
         needs_scale = policy is not None and policy.compute_dtype == jnp.float16
         if needs_scale and not is_loss_scaled(task.optimizer):
@@ -62,8 +63,8 @@ class DefaultStep:
 
         params, frozen = freeze(variables["params"], self._task.trainable)
         model_state = lasting_state(variables, mutate)
-        if self._policy is not None:
-            params, model_state = self._policy.to_master((params, model_state))
+        if self.policy is not None:
+            params, model_state = self.policy.to_master((params, model_state))
         return TrainState(params, model_state, self._optimizer.init(params)), frozen
 
     def review(self, state: TrainState) -> None:
@@ -102,12 +103,16 @@ class DefaultStep:
             "grad": true_grads,
             "value_fn": _optimizer.differentiable(loss_and_gradients_at),
         }
+        # As under `nnx.grad`, the update is added to what the model wrote into its parameters.
+        params = optax.tree.cast_like(with_leaves(state.params, found.written), state.params)
         updates, optimizer_state = _optimizer.update(
-            self._optimizer, grads, state.optimizer_state, state.params, given, on_demand
+            self._optimizer, grads, state.optimizer_state, params, given, on_demand
         )
-        params = optax.apply_updates(state.params, updates)
+        params = optax.apply_updates(params, updates)
         new = same_types(state, TrainState(params, found.model_state, optimizer_state))
         new, skipped = self._undone_if_bad(state, new, loss, true_grads)
+        if found.written and skipped is not None:
+            new = new._replace(params=optax.tree.where(skipped, state.params, new.params))
         extras = {} if skipped is None else {SKIPPED: skipped}
         return new, found.scores.adding({GRADIENTS_NORM: global_norm(true_grads), **extras})
 

@@ -26,11 +26,16 @@ _OVERWRITTEN = "_overwrite_with_gradient"
 
 
 class Gradients(NamedTuple):
-    """What a backward pass yields. `scores` holds the loss, then the task's metrics."""
+    """What a backward pass yields.
+
+    `written` holds what the model wrote into trainable parameters, by path. `scores` holds the
+    loss, then the task's metrics.
+    """
 
     grads: Params
     curvature: Curvature | None
     model_state: Variables
+    written: dict[str, jax.Array]
     scores: Scores
 
 
@@ -70,21 +75,22 @@ class BatchGradients:
             found = self._over_devices(state._replace(model_state=model_state), key, part)
             weight = found.scores.weights[0]
             terms = _scaled(found.grads, weight), weigh(found.curvature, weight)
-            return found.model_state, (*terms, found.scores.totals())
+            return found.model_state, found.written, (*terms, found.scores.totals())
 
         def add(carry: PyTree, key_and_rows: tuple[jax.Array, Batch]) -> PyTree:
-            model_state, terms = weighted(carry[0], *key_and_rows)
-            return (model_state, jax.tree.map(jnp.add, carry[1], terms)), None
+            model_state, written, terms = weighted(carry[0], *key_and_rows)
+            return (model_state, written, jax.tree.map(jnp.add, carry[2], terms)), None
 
         first = jax.tree.map(lambda leaf: leaf[0], runs[0])
-        _, shapes = jax.eval_shape(weighted, state.model_state, *first)
-        carry = (state.model_state, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
+        _, *shapes = jax.eval_shape(weighted, state.model_state, *first)
+        carry = (state.model_state, *jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
         for run in runs:
             carry, _ = jax.lax.scan(add, carry, run)
-        model_state, (grads, curvature, totals) = carry
+        model_state, written, (grads, curvature, totals) = carry
         scores = totals.from_totals(self._summed(totals))
         factor = _ratio(1, scores.weights[0])
-        return Gradients(_scaled(grads, factor), weigh(curvature, factor), model_state, scores)
+        grads, curvature = _scaled(grads, factor), weigh(curvature, factor)
+        return Gradients(grads, curvature, model_state, written, scores)
 
     def _over_devices(self, state: TrainState, key: jax.Array, batch: Batch) -> Gradients:
         work = canonical_convolutions(self._on_device) if self._needs_canonical else self._on_device
@@ -103,7 +109,7 @@ class BatchGradients:
 
         differentiate = value_and_grad(loss_of, state.optimizer_state, has_aux=True)
         inputs = {**state.params, **overwritten} if overwritten else state.params
-        (_, (model_state, weight, scores)), grads, curvature = differentiate(inputs)
+        (_, (model_state, written, weight, scores)), grads, curvature = differentiate(inputs)
         if overwritten:
             grads, scales = _taken_apart(grads)
             grads = jax.tree.unflatten(jax.tree.structure(state.params), jax.tree.leaves(grads))
@@ -116,7 +122,8 @@ class BatchGradients:
             grads, curvature = peers.mean(grads), weigh(peers.sum(curvature), 1 / peers.size)
         model_state = _like(state.model_state, model_state)
         model_state = same_types(state.model_state, model_state, peers.agree)
-        return Gradients(grads, curvature, model_state, scores.across(peers, self._summed(scores)))
+        scores = scores.across(peers, self._summed(scores))
+        return Gradients(grads, curvature, model_state, jax.tree.map(peers.agree, written), scores)
 
     def _loss(
         self, variables: Variables, trainable: Params, key: jax.Array, rows: Batch, peers: Peers
@@ -141,8 +148,10 @@ class BatchGradients:
             scores = dataclasses.replace(scores, weighted=scores.weighted - {LOSS})
         names = by_name(variables["params"]), by_name(trainable)
         model_state = keeping_frozen_statistics(variables, model.state, *names)
+        written = {name: leaf for name, leaf in model.written.items() if name in names[1]}
         counted = weight is not None and self._is_mean
-        return (target, peers.mean(weight)) if counted else target, (model_state, weight, scores)
+        found = model_state, written, weight, scores
+        return (target, peers.mean(weight)) if counted else target, found
 
     def _summed(self, scores: Scores) -> list[str]:
         """The scores whose parts are added, and not averaged."""

@@ -7,8 +7,9 @@ import jax
 from flax import errors
 from flax.core.tracers import current_trace
 
+from flax_extra._internal.trees import with_leaves
 from flax_extra.step._apply import Forward
-from flax_extra.step._collections import carried_over, sown_loss
+from flax_extra.step._collections import WRITTEN_PARAMS, carried_over, sown_loss
 from flax_extra.step._scores import Mean, add_metric
 from flax_extra.typing import Loss, Metric, Params, PyTree, Score, Variables
 
@@ -61,6 +62,7 @@ class BoundModel:
     Attributes:
         step: The number of the step.
         state: The collections other than the parameters, as the calls have left them.
+        written: What the calls wrote into parameters, by path.
         sown_loss: The sum of what the calls sowed into `losses`, if they sowed any.
         reports: What `report` was given.
     """
@@ -73,6 +75,7 @@ class BoundModel:
         self._n_calls = self._n_keys = 0
         self.step = step
         self.state: Variables = {name: v for name, v in variables.items() if name != "params"}
+        self.written: dict[str, jax.Array] = {}
         self.sown_loss: jax.Array | None = None
         self.reports: dict[str, Mean] = {}
 
@@ -100,6 +103,9 @@ class BoundModel:
             return self._call_inside_transformation(args, kwargs, key)
         outputs, mutated = self._forward.call(self.variables, args, kwargs, key)
         self.state = carried_over(self.state, mutated)
+        if written := mutated.get(WRITTEN_PARAMS):
+            self.written |= written
+            self._params = with_leaves(self._params, written)
         if (sown := sown_loss(mutated)) is not None:
             self.sown_loss = sown if self.sown_loss is None else self.sown_loss + sown
         return outputs

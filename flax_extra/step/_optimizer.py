@@ -16,6 +16,7 @@ _OWN_STEP = "write the step yourself, as a StepTask"
 _UNFIT = {
     optax.LookaheadState: "optax.lookahead keeps two sets of parameters",
     optax.contrib.DifferentiallyPrivateAggregateState: "DP-SGD needs each example's gradient",
+    optax.MonitorState: "optax.monitor needs room for a state that grows at the first step",
 }
 _MAX_PROBE_STEPS = 100
 
@@ -33,19 +34,31 @@ def update(
     while True:
         try:
             updates, new_state = optimizer.update(grads, state, params, **extras)
+        except ValueError as error:
+            # Sophia and opaque SAM take a function that is optional only in their signatures.
+            if found := re.match(r"(\w+_fn) must be provided", str(error)):
+                raise _needs(found[1]) from error
+            raise
         except TypeError as error:
+            # SAM says that it takes extra arguments, but refuses the loss.
+            if "value" in extras and "unexpected keyword argument 'value'" in str(error):
+                del extras["value"]
+                continue
             found = re.search(r"missing \d+ required keyword-only arguments?: (.*)", str(error))
             missing = re.findall(r"'(\w+)'", found[1]) if found else []
             if not missing or extras.keys() & missing:
                 raise
             if unknown := [name for name in missing if name not in on_demand]:
-                raise ValueError(
-                    f"the optimizer's update needs {unknown[0]}=, which a TrainTask cannot give: "
-                    f"{_OWN_STEP}"
-                ) from error
+                raise _needs(unknown[0]) from error
             extras |= {name: on_demand[name] for name in missing}
         else:
             return updates, new_state
+
+
+def _needs(argument: str) -> ValueError:
+    return ValueError(
+        f"the optimizer's update needs {argument}=, which a TrainTask cannot give: {_OWN_STEP}"
+    )
 
 
 def differentiable(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import jax
 
 from flax_extra._internal.batch import Batch, unmarked
+from flax_extra.precision import Policy
 from flax_extra.sharding import Peers, Placement
 from flax_extra.state import TrainState
 from flax_extra.step._collections import lasting_state
@@ -19,6 +20,7 @@ class OwnStep:
     """A `TaskStep`."""
 
     max_skips = 0
+    policy: Policy | None = None
 
     def __init__(self, task: StepTask, placement: Placement) -> None:
         self._task, self._placement = task, placement

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from flax_extra.checkpoint import Reader, Stored, conform, find_stored
+from flax_extra.precision import allowing_fused_attention
 from flax_extra.random import into_collection
 from flax_extra.sharding import Placement
 from flax_extra.state import Checkpoint
@@ -135,7 +136,7 @@ class Starter:
     ) -> Arrays:
         if (init := self._init) is not None:
             rngs = into_collection(jax.random.fold_in(key, 0), self._streams.for_init)
-            with explained("init"):
+            with explained("init"), allowing_fused_attention(self._step.policy):
                 variables = self._placement.as_one_device(lambda: init(rngs, *(inputs or ())))
             _check_variables(variables)
         with explained("apply"):
@@ -165,6 +166,10 @@ def _abstract(tree: PyTree) -> PyTree:
 def _own_copy(leaf: jax.Array) -> jax.Array:
     """A step cannot consume a buffer that stands twice in its state."""
     array = jnp.asarray(leaf)
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):  # A constant key's `copy` raises in `jit`.
+        return jax.random.wrap_key_data(
+            jax.random.key_data(array).copy(), impl=jax.random.key_impl(array)
+        )
     return strongly_typed(array, array.dtype).copy()
 
 
