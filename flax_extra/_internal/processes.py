@@ -66,15 +66,7 @@ def gather_bytes(message: bytes) -> list[bytes]:
     return [found[key] for key in keys]
 
 
-def gather_numbers(*numbers: int) -> NDArray[np.int32]:
-    """Returns a row of `numbers` for each process."""
-    rows = gather_bytes(np.array(numbers, np.int32).tobytes())
-    return np.stack([np.frombuffer(row, np.int32) for row in rows])
-
-
-def gather_rows(
-    rows: NDArray[Scalar], lengths: Sequence[int] | NDArray[np.int32]
-) -> list[NDArray[Scalar]]:
+def gather_rows(rows: NDArray[Scalar], lengths: Sequence[int]) -> list[NDArray[Scalar]]:
     """Returns each process's `rows`, given how many each has.
 
     This is a collective on the devices. Wait until they are idle first: two programs with

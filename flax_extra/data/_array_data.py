@@ -53,6 +53,7 @@ class ArrayData:
     ) -> None:
         arrays = as_arrays((inputs, () if targets is None else targets), keep_text=True)
         self._n_rows = count_rows(*arrays)
+        self._structure: PyTree
         self._leaves, self._structure = jax.tree.flatten(
             jax.tree.map(np.asarray, arrays), is_leaf=is_unsplit
         )

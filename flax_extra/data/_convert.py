@@ -5,8 +5,9 @@ import zlib
 from collections.abc import Iterable, Mapping
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import KeyPath, keystr
+from jax.tree_util import keystr
 
 from flax_extra._internal.batch import Batch, Unsplit, is_unsplit, row_arrays
 from flax_extra.data._frames import frame_values, is_frame, is_text_column
@@ -108,7 +109,7 @@ def checksum(tree: PyTree) -> int:
     total = 0
     for leaf in jax.tree.leaves(tree):
         if not is_global(leaf):
-            is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+            is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
             values = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
             total = zlib.crc32(values.tobytes(), total)
     return total
@@ -132,8 +133,7 @@ def _describe_lengths(inputs: PyTree, targets: PyTree) -> str:
     """Says which arrays have which length, as in "inputs.nodes has 5 rows but targets have 2"."""
     names: dict[int, list[str]] = {}
     for side, tree in ("inputs", inputs), ("targets", targets):
-        leaves: list[tuple[KeyPath, PyTree]] = jax.tree.leaves_with_path(tree, is_leaf=is_unsplit)
-        for path, leaf in leaves:
+        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=is_unsplit):
             if row_arrays(leaf):
                 names.setdefault(len(leaf), []).append(side + keystr(path))
     clauses = []

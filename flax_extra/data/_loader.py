@@ -21,6 +21,7 @@ class Loader:
     Attributes:
         kind: The name of the data's class.
         is_in_memory: Whether a batch comes at once, with no threads, workers or files.
+        is_array_data: Whether it is an `ArrayData`, whose state counts rows and holds its order.
         is_one_shot: Whether the data is an iterator, which has only one pass.
         is_grain: Whether it is Grain's, whose passes are all alike and whose state counts batches.
         n_batches: The length of a list or a tuple, and otherwise 0.
@@ -31,6 +32,7 @@ class Loader:
         self._data = private_view(data)
         self.kind = type(data).__name__
         self.is_in_memory = type(data) in (list, tuple, ArrayData)
+        self.is_array_data = isinstance(data, ArrayData)
         self.is_one_shot = isinstance(data, Iterator)
         self.is_grain = type(data).__module__.startswith("grain.")
         self.n_batches = len(data) if isinstance(data, list | tuple) and self.is_in_memory else 0
@@ -58,7 +60,7 @@ class Loader:
     def has_state(self, iterator: Iterator[PyTree] | None) -> bool:
         return self.keeps_own_state or (self._is_state_usable and _spelling(iterator) is not None)
 
-    def get_state(self, iterator: Iterator[PyTree]) -> PyTree:
+    def get_state(self, iterator: Iterator[PyTree] | None) -> PyTree:
         """Returns a copy of the state that can be stored. Check `has_state` before and after."""
         keeper = self._data if self.keeps_own_state else iterator
         getter, _ = _spelling(keeper) or _SPELLINGS[0]
@@ -99,13 +101,16 @@ class Loader:
         """Whether `iterator` may hold threads, or workers, and another could take its place."""
         if iterator is self._data:
             return False
-        if workers_too and getattr(self._data, "num_workers", 0):  # A torch DataLoader's.
+        n_workers = getattr(self._data, "num_workers", 0)  # A torch DataLoader's.
+        if workers_too and n_workers:
             return True
         return not self.keeps_own_state and self.has_state(iterator)
 
     def close(self, iterator: Iterator[PyTree] | None) -> None:
         """Ends the threads of an iterator that `open` or `restore` made."""
-        if iterator is not self._data and hasattr(iterator, "close") and _spelling(iterator):
+        if iterator is None or iterator is self._data:
+            return
+        if hasattr(iterator, "close") and _spelling(iterator):
             iterator.close()
 
     def _repeat_shuffle(self, epoch: int) -> None:
@@ -133,7 +138,8 @@ def _settings(data: object) -> dict[str, PyTree]:
         return settings_of(data)
     parts = _parts(data)
     seeds = [getattr(part, "seed", None) for part in parts]
-    if hasattr(generator := getattr(data, "generator", None), "initial_seed"):
+    generator: PyTree = getattr(data, "generator", None)
+    if hasattr(generator, "initial_seed"):
         seeds.append(generator.initial_seed())
     loaders = data, getattr(data, "batch_sampler", None)
     return _whole_numbers([getattr(part, "batch_size", None) for part in loaders], seeds)

@@ -1,5 +1,6 @@
 """Reads one process's data, epoch after epoch, and goes to any position in it."""
 
+import operator
 import sys
 import time
 import warnings
@@ -21,6 +22,8 @@ _END = object()
 _BAD_BATCH = Batch((), ())
 # Snapshots between checkpoints take at most one part in this many of the time.
 _SNAPSHOT_SPACING = 100
+# To close or drop an iterator whose workers are busy or dead can take longer than SIGTERM allows.
+_kept_until_exit: list[object] = []
 
 
 class Fetched(NamedTuple):
@@ -47,6 +50,9 @@ class Reader:
 
         self._snapshot: Snapshot | None = None
         self._first_snapshot: Snapshot | None = None
+        if self._loader.is_array_data:
+            state = self._loader.get_state(None)
+            self._first_snapshot = Snapshot(state, self._loader.kind, Counts())
         self._takes_snapshots = False  # Not until a position is wanted: evaluation needs none.
         self._is_at_counts = True  # Whether nothing was drawn since the last batch taken.
         self._next_snapshot_time = 0.0
@@ -103,13 +109,15 @@ class Reader:
         if self._target is not None:
             return self._target
         self._takes_snapshots |= exact
-        if self._loader.is_in_memory or (exact and not self._stop.requested):
+        if self._loader.is_in_memory:
             self._take_snapshot()
+        elif exact and not self._stop.requested:
+            self._attempt(self._take_snapshot)  # Grain asks its workers.
         return Position(self._counts(), self._snapshot, self._settings)
 
     def completed(self, target: Position) -> Position:
-        """Gives the state that the data began with to a position at the beginning."""
-        if target.snapshot is None and not target.counts.n_used:
+        """Gives the state that the data began with to an earlier position that has none."""
+        if target.snapshot is None and self._has_passed(target):
             return target._replace(snapshot=self._first_snapshot)
         return target
 
@@ -125,7 +133,7 @@ class Reader:
         loader = self._loader
         if self.can_restore(target) or not self._has_passed(target):
             return
-        if loader.is_one_shot or (loader.keeps_own_state and loader.kind != "ArrayData"):
+        if loader.is_one_shot or loader.keeps_own_state:
             reason = "is a one-shot iterator without get_state and set_state"
             if loader.has_state(self._iterator):
                 reason = "has no state in that checkpoint"
@@ -145,7 +153,7 @@ class Reader:
             self._announce_changes(target, _notices.ADVANCED_BY_ROWS)
             self._must_explain, target = False, target._replace(snapshot=None)
         elif self.can_restore(target) and self._restore(target):
-            is_exact = self._loader.kind == "ArrayData"
+            is_exact = self._loader.is_array_data
             self._announce_changes(
                 target, _notices.NO_ROW_IS_LOST if is_exact else _notices.OWN_STATE_DECIDES
             )
@@ -170,10 +178,11 @@ class Reader:
 
     def release(self, *, workers_too: bool) -> None:
         """Closes the iterator if it may hold threads, and reopens it here when it is needed."""
-        # Closing a loader whose workers are busy or dead can take longer than SIGTERM allows.
-        if self._iterator is None or self._stop.requested or sys.is_finalizing():
+        if self._iterator is None or sys.is_finalizing():
             return
-        if self._loader.is_worth_closing(self._iterator, workers_too=workers_too):
+        if self._stop.requested:
+            _kept_until_exit.append(self._iterator)
+        elif self._loader.is_worth_closing(self._iterator, workers_too=workers_too):
             self._plan_to_reopen(self.position(exact=self._takes_snapshots))
             self._set_iterator(None, self._open_epoch)
 
@@ -380,7 +389,7 @@ class Reader:
                 self._epoch, self._n_rows_in_epoch = counts.epoch, n_rows
                 if n_left == n_rows:
                     self._n_used_in_epoch = 0
-                self._ahead = ahead.map_rows(lambda rows, start=n_left: rows[start:])
+                self._ahead = ahead.map_rows(operator.itemgetter(slice(n_left, None)))
                 return
             self._count(ahead.n_rows)
 
@@ -402,7 +411,7 @@ class Reader:
             self._announce(
                 _notices.new_batch_size(old["batch_size"], new["batch_size"], on_new_size)
             )
-        if notice := _notices.new_order(old, new, finishes_epoch=self._loader.kind == "ArrayData"):
+        if notice := _notices.new_order(old, new, finishes_epoch=self._loader.is_array_data):
             self._announce(notice)
 
     def _expect_same_batch_size(self, target: Position) -> None:

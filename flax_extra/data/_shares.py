@@ -26,6 +26,7 @@ from flax_extra.data._convert import checksum, is_global
 from flax_extra.data._position import Position
 from flax_extra.data._reader import Fetched, Reader
 from flax_extra.sharding import Placement
+from flax_extra.typing import PyTree
 
 # The processes meet about this often, which is also how long a request to stop can go unheard.
 _MEETING_SECONDS = 0.1
@@ -237,7 +238,7 @@ class Shares:
             self._wait_for_devices()
         sharding = self._placement.by_rows()
 
-        def join(rows: jax.Array) -> jax.Array | np.ndarray:
+        def join(rows: jax.Array) -> PyTree:
             if is_global(rows):
                 return rows
             if is_in_place:
@@ -250,7 +251,8 @@ class Shares:
         """Whether each device's rows come from its own process. Not so on every mesh."""
         if total not in self._lies_in_place:
             length, fits = total // n_processes, self._placement.divides(total)
-            places = self._placement.by_rows().devices_indices_map((total,)) if fits else {}
+            sharding: PyTree = self._placement.by_rows()
+            places = sharding.devices_indices_map((total,)) if fits else {}
             spans = [(d.process_index, range(total)[rows]) for d, (rows,) in places.items()]
             self._lies_in_place[total] = fits and all(
                 span[0] // length == span[-1] // length == process for process, span in spans

@@ -1,6 +1,5 @@
 """The stage that evaluates each checkpoint."""
 
-import itertools
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -163,7 +162,7 @@ class EvalLoop:
             self._task.data,
             self._key,
             checkpoint.step,
-            itertools.islice(itertools.count(1), self._n_steps),
+            self._n_steps,
             origin_of(checkpoint).stop,
         )
         return [result for _, result in results]

@@ -1,6 +1,5 @@
 """A trained model's outputs for new inputs."""
 
-import itertools
 from collections.abc import Iterator, Mapping
 
 import jax
@@ -70,7 +69,7 @@ def predict(
     parts = inputs if isinstance(inputs, Iterator) else [inputs]
     batches = (batch for part in parts for batch in ArrayData(part, (), batch_size))
     runner = BatchRunner(outputs_of, placement_for(layout, devices), warn=devices is not None)
-    results = runner.results(variables, batches, jax.random.key(0), 0, itertools.count(1))
+    results = runner.results(variables, batches, jax.random.key(0), 0)
     if not (found := [outputs for _, outputs in results]):
         raise ValueError("inputs is empty: the iterator gave nothing; it may have been used up")
     return joined(found, "predict")

@@ -1,6 +1,7 @@
 """Runs a function of a model's variables over batches, for evaluation and for prediction."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -52,12 +53,12 @@ class BatchRunner:
         data: Data,
         key: jax.Array,
         step: int,
-        numbers: Iterable[int],
+        n_batches: int | None = None,
         stop: StopRequest | None = None,
     ) -> Iterator[tuple[int, PyTree]]:
         """Yields each batch's number of rows, and its results on the host.
 
-        It ends with the data, with `numbers`, or once the processes have agreed on `stop`.
+        It ends with the data, after `n_batches`, or once the processes have agreed on `stop`.
         """
         placement = self._placement
         variables = {name: value for name, value in variables.items() if name != "losses"}
@@ -68,8 +69,10 @@ class BatchRunner:
         compiled = self._compiled.setdefault(signature, {})
         in_flight: InFlight[int] = InFlight()
         cursor = Cursor(data, placement, wait_for_devices=in_flight.wait, stop=stop)
+        last = sys.maxsize if n_batches is None else n_batches
+        cursor.allow_reading_to(last)
         try:
-            for number in numbers:
+            for number in range(1, last + 1):
                 fetched = cursor.take(number, may_restart=False)
                 if fetched is None or (stop is not None and stop.agreed):
                     break

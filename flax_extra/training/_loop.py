@@ -391,6 +391,7 @@ class TrainLoop:
         )
         may_restart, capacity, waited = self._n_steps is not None, self._capacity, 0.0
         work: list[Fetched] = []
+        self._cursor.allow_reading_to(last)
         try:
             for number in range(runner.step + 1, last + 1):
                 # A signal during a stage still costs a step, so that it has a checkpoint to mark.

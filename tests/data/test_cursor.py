@@ -155,7 +155,7 @@ def test_a_resume_is_exact_however_the_checkpoint_came_about(make):
         assert len(resumed.notices) == (make in ADVANCED), resumed.notices
 
 
-@pytest.mark.parametrize("make", REPEATABLE)
+@pytest.mark.parametrize("make", [*REPEATABLE, WITH_WORKERS])
 def test_seeking_back_and_forth_in_mid_run(make):
     run, checkpoints, expected = Run(make()), {}, []
     checkpoints[0] = Checkpoint(0)
@@ -168,6 +168,14 @@ def test_seeking_back_and_forth_in_mid_run(make):
         if step == 3:
             run.cursor.release(workers_too=True)
         assert run.checkpoint().data_state["n_used"] == step + 2
+
+
+@pytest.mark.parametrize("make", [array_data, plain_list, grain_one_pass, Counter])
+def test_going_back_to_a_checkpoint_that_knows_only_its_step(make):
+    run = Run(make())
+    expected = run.take(8)
+    run.seek(Checkpoint(4))
+    assert run.take(4) == expected[4:]
 
 
 def test_one_shot_data_stays_goes_forward_and_refuses_to_go_back():
@@ -209,6 +217,19 @@ def test_nothing_is_read_ahead_unasked_and_a_state_is_restored_without_replay():
     assert data.at == 200
     assert Run(fresh, stored).rows(1)[0] == 200
     assert fresh.n_touches <= 3
+
+
+def test_a_state_that_fails_on_a_stop_leaves_the_position_right():
+    class Dying(Counter):
+        def state_dict(self):
+            if self.at == 16:
+                run.stop.requested = True
+                raise EOFError
+            return super().state_dict()
+
+    run = Run(Dying())
+    run.take(4)
+    assert Run(Counter(), run.checkpoint()).rows(1) == [16, 17, 18, 19]
 
 
 def test_a_cursor_that_gave_no_sample_still_stores_the_state():

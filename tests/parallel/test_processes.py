@@ -10,7 +10,6 @@ from tests.parallel.pair import run_two
 from tests.parallel.worker import train
 from tests.toys import assert_close
 
-
 pytestmark = pytest.mark.slow
 
 
