@@ -3,34 +3,21 @@
 import doctest
 import importlib
 import pkgutil
-import re
-import sys
-import textwrap
-import types
 
 import pytest
 
 import flax_extra
-from tests.toys import ROOT, run_python
+from tests.pages import ROOT, blocks, run_page
+from tests.toys import run_python
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]  # test_recipes.py runs the rest.
 MODULES = [found.name for found in pkgutil.walk_packages(flax_extra.__path__, "flax_extra.")]
-
-
-def blocks(page):
-    """Yields each block's code, padded so that a traceback gives the page's own line numbers."""
-    text = page.read_text()
-    for match in re.finditer(r"^ *```python\n(.*?)^ *```", text, re.MULTILINE | re.DOTALL):
-        yield "\n" * text[: match.start(1)].count("\n") + textwrap.dedent(match[1])
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if any(blocks(p))], ids=lambda page: page.stem)
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    script = types.ModuleType("page")
-    monkeypatch.setitem(sys.modules, "page", script)  # Dataclasses look their module up.
-    for code in blocks(page):
-        exec(compile(code, str(page), "exec"), vars(script))
+    run_page(page)
 
 
 def test_docstring_examples(tmp_path, monkeypatch):
