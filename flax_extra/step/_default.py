@@ -11,6 +11,7 @@ from flax.core.scope import Filter
 from flax_extra._internal.batch import Batch
 from flax_extra._internal.trees import with_leaves
 from flax_extra.optimizer import (
+    check_average_is_outermost,
     dynamic_loss_scale,
     find_loss_scale,
     is_loss_scaled,
@@ -69,6 +70,7 @@ class DefaultStep:
 
     def review(self, state: TrainState) -> None:
         _optimizer.refuse_unfit(state.optimizer_state)
+        check_average_is_outermost(state.optimizer_state)
         _optimizer.warn_if_complex_weights_climb(self._optimizer, state.params)
         if self._task.reduction == "sum" and singd_loss_averages(state.optimizer_state) - {None}:
             warnings.warn(
