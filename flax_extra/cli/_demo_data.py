@@ -4,13 +4,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from flax_extra.data import digits, read_idx
 
+_MAX_HELD_OUT_ROWS = 32
+
 
 class Examples(NamedTuple):
-    inputs: Any
-    targets: Any
+    inputs: NDArray[Any]
+    targets: NDArray[Any]
 
 
 def images(folder: Path | None) -> tuple[Examples, Examples]:
@@ -53,6 +56,40 @@ def text(file: Path | None, length: int) -> tuple[Examples, Examples]:
         windows(held_out, length)[::length],
     )
     return Examples(train, train), Examples(held_out, held_out)
+
+
+def read_text(file: Path) -> str:
+    """Returns a UTF-8 file's text, without a byte-order mark and with "\\n" between lines."""
+    try:
+        return file.expanduser().read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"--data {file} is not UTF-8 text ({error}): save it as UTF-8") from error
+
+
+def next_token_rows(
+    file: Path, tokens: NDArray[np.int32], length: int, batch_size: int
+) -> tuple[Examples, Examples]:
+    """Returns rows of tokens and of their successors, with the last tenth held out.
+
+    Only an even sample of the held-out rows is kept, so that an evaluation takes seconds.
+    """
+    n_rows = (len(tokens) - 1) // length
+    if n_rows <= batch_size:
+        raise ValueError(
+            f"--data {file} is too short: it has {len(tokens)} tokens, but one batch of "
+            f"{batch_size} x {length} and one held-out row need {(batch_size + 1) * length + 1}. "
+            "Give a longer text"
+        )
+    rows = np.lib.stride_tricks.sliding_window_view(tokens, length + 1)[::length]
+    train, held_out = np.split(rows, [max(batch_size, n_rows - max(1, n_rows // 10))])
+    n_kept = min(len(held_out), _MAX_HELD_OUT_ROWS)
+    held_out = held_out[np.arange(n_kept) * len(held_out) // n_kept]
+    return Examples(train[:, :-1], train[:, 1:]), Examples(held_out[:, :-1], held_out[:, 1:])
+
+
+def printable(sample: str) -> str:
+    """Drops the control characters that a model may emit."""
+    return "".join(char for char in sample if char.isprintable() or char in "\n\t")
 
 
 def _python_reference() -> bytes:

@@ -5,14 +5,17 @@ import contextlib
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from flax_extra import __version__
 from flax_extra._internal.checks import whole_number
 from flax_extra.cli import _bench, _demo
 
+if TYPE_CHECKING:
+    import jax
+
 _COMMANDS = {
-    "demo": (_demo, "train a small model, and resume when run again"),
+    "demo": (_demo, "train or fine-tune a small model, and resume when run again"),
     "bench": (_bench, "measure a model's speed and memory"),
 }
 
@@ -55,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _devices(count: int | None) -> list[Any] | None:
+def _devices(count: int | None) -> "list[jax.Device] | None":
     if count is None:
         return None
     import jax  # Here, so that --help answers at once.

@@ -1,14 +1,19 @@
 import gzip
 import re
 
+import jax
 import numpy as np
+import optax
 import pytest
 
 from flax_extra import __version__
-from flax_extra.checkpoint import CheckpointFileReader
+from flax_extra.checkpoint import Checkpoint, CheckpointFileReader, CheckpointFileWriter
 from flax_extra.cli import main
 from flax_extra.data import digits
+from flax_extra.model import DigitsCNN
+from flax_extra.optimizer import label_by_layer, singd
 from tests.data.idx import idx_bytes
+from tests.model.compare import random_variables
 from tests.toys import run_python
 
 
@@ -51,6 +56,24 @@ def test_the_text_demo_learns_and_prints_a_sample(tmp_path, capsys):
     first, final = reported(r"eval +loss", output)
     assert final < 3.5 < first
     assert len(output.split("A sample:")[1]) > 200
+
+
+@pytest.mark.slow
+def test_a_folder_begun_with_singd_in_groups_resumes_with_it(tmp_path, capsys):
+    rate = optax.exponential_decay(1e-2, 300, 0.3)
+    second_order = singd(rate, damping=1e-2, lr_cov=5e-2, update_every=5, normalize_lr_cov=True)
+    adamw = optax.adamw(rate)
+    groups = {"conv": second_order, "dense": second_order, "embed": adamw, "other": adamw}
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.partition(groups, label_by_layer))
+    variables = random_variables(DigitsCNN(), digits()[0][:1])
+    params, state = variables.pop("params"), jax.tree.map(np.abs, variables)
+    with CheckpointFileWriter(tmp_path / "checkpoints") as write:
+        write(Checkpoint(0, params, state, jax.jit(optimizer.init)(params), run_id="earlier"))
+    options = ["--optimizer", "singd", "--steps", "1", "--devices", "1", "--out", str(tmp_path)]
+    assert main(["demo", *options]) == 0, capsys.readouterr().err
+    resumed = CheckpointFileReader(tmp_path / "checkpoints").read()
+    assert (resumed.step, resumed.run_id) == (1, "earlier")
+    assert resumed.optimizer_state[1].inner_states.keys() == groups.keys()
 
 
 def test_errors_take_one_line(tmp_path, capsys):

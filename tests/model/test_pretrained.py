@@ -12,7 +12,8 @@ import optax
 import pytest
 
 from flax_extra._internal.trees import by_name
-from flax_extra.model import load_gpt2, model_file
+from flax_extra.cli._demo_tokenizer import Tokenizer
+from flax_extra.model import load_gpt2
 from tests.model.compare import assert_close, random_variables
 from tests.model.test_gpt2 import MODEL, TOKENS, numpy_logits
 
@@ -194,9 +195,7 @@ def test_transformers_gives_our_logits_and_gradients_from_an_export(tmp_path):
 
 
 def losses_of_distilgpt2(text, lengths):
-    tokenizers = pytest.importorskip("tokenizers")
-    tokenizer = tokenizers.Tokenizer.from_file(str(model_file(DISTILGPT2, "tokenizer.json")))
-    tokens = np.array([tokenizer.encode(text).ids[: max(lengths)]])
+    tokens = Tokenizer(DISTILGPT2, 50257).encode(text)[None, : max(lengths)]
     model, variables = load_gpt2(DISTILGPT2, lora_rank=8)
     logits = jax.jit(model.apply)(variables, tokens[:, :-1])
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:])
