@@ -41,7 +41,7 @@ def csv_header(name: str) -> str:
 
 
 def parse_csv(lines: Iterable[str], *, columns: Collection[str]) -> Iterator[Row]:
-    """Yields rows. A header that is one of `columns` in another case or padding gets its name."""
+    """Yields rows. A header that is one of `columns` but for case and spacing gets its name."""
     records = (r for r in csv.reader(lines, strict=True) if any(cell.strip() for cell in r))
     if (header := next(records, None)) is None:
         return
@@ -97,7 +97,7 @@ class _Lines:
 
 def _names(header: list[str], known: list[str]) -> list[str]:
     def loosely(name: str) -> str:
-        return name.strip().removeprefix("'").strip().casefold()
+        return re.sub(r"[\s_']", "", name).casefold()
 
     exact = {csv_header(name): name for name in known}
     absent = {loosely(name): name for text, name in exact.items() if text not in header}

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
-import jax
-from jax.experimental import multihost_utils
-from numpy.typing import ArrayLike
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
 from flax_extra._internal.files import local_folder
 from flax_extra._internal.output import short_name
@@ -21,6 +21,7 @@ from flax_extra.report._events import metrics_of
 from flax_extra.report._summaries import Summary, histogram_summary, image_summary, text_summary
 from flax_extra.state import Checkpoint
 from flax_extra.typing import PyTree
+from flax_extra.weights import to_host
 
 _PREFIX = "events.out.tfevents."
 
@@ -73,7 +74,7 @@ class SummaryWriter:
                 run from 0 to 1 and integers from 0 to 255; values beyond that are clipped.
             checkpoint: The checkpoint that it belongs to. Without one it is written at step 0.
         """
-        whole = _gathered(image)
+        whole = to_host(image)
         self._add(tag, lambda: {tag: image_summary(whole)}, checkpoint)
 
     def histogram(self, tag: str, values: PyTree, checkpoint: Checkpoint | None = None) -> None:
@@ -84,9 +85,9 @@ class SummaryWriter:
             values: An array, a list of numbers, or a tree such as `checkpoint.model_params`.
             checkpoint: The checkpoint that it belongs to. Without one it is written at step 0.
         """
-        is_numbers = isinstance(values, list | tuple) and all(map(jax.numpy.isscalar, values))
-        found = [((tag,), values)] if is_numbers else leaves(values, (tag,))
-        arrays = {path_name(path): _gathered(array) for path, array in found}
+        is_numbers = isinstance(values, list | tuple) and all(map(jnp.isscalar, values))
+        found = leaves(np.asarray(values) if is_numbers else values, (tag,))
+        arrays = {path_name(path): to_host(array) for path, array in found}
         self._add(tag, lambda: {n: histogram_summary(a) for n, a in arrays.items()}, checkpoint)
 
     def close(self) -> None:
@@ -151,13 +152,6 @@ class SummaryWriter:
         file.add(step=first, session_log={"status": "START"})
         self._is_marked = True
         return self._written
-
-
-def _gathered(array: PyTree) -> PyTree:
-    """Returns an array that this process can read whole. Every process must call it."""
-    if isinstance(array, jax.Array) and not array.is_fully_addressable:
-        return multihost_utils.process_allgather(array, tiled=True)
-    return array
 
 
 class _EventFile:

@@ -45,6 +45,7 @@ def test_patience_survives_a_resume(tmp_path):
 
     assert run(2) == (2, False, 1)
     assert run(100) == (4, True, 1)
+    assert run(100) == (4, True, 1)  # It has stopped, and trains no further.
 
 
 def test_another_run_starts_afresh():

@@ -23,6 +23,14 @@ def test_throughput_divides_by_the_elapsed_time():
     }
 
 
+def test_throughput_in_a_loop():
+    for point in map(Throughput(), small_loop(6, n_steps_per_checkpoint=5)):
+        n_examples = point.metric("examples_per_second", "train") * point.elapsed_time
+        assert n_examples == pytest.approx(8 * point.n_completed_steps)
+        assert 0 <= point.metric("data_wait_fraction", "train") <= 1
+    assert point.step == 6
+
+
 def traced_marks(folder):
     (trace,) = folder.rglob("*.xplane.pb")
     planes = jax.profiler.ProfileData.from_file(str(trace)).planes
