@@ -1,19 +1,20 @@
-"""Turns rows into a model's inputs, with what was learned from the training rows alone."""
+"""Checks the arrays and DataFrames that users give, and reads their columns."""
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[Any]
-Encoder = Callable[[Any], Array]
+Array: TypeAlias = NDArray[Any]
+# pandas is optional, so its types cannot be named.
+Table: TypeAlias = Any
+"""An array, a DataFrame, or whatever converts to one, with a row for each example."""
+Column: TypeAlias = Any
+"""A `pandas.Series`."""
 
-# A column of identifiers would otherwise become a square matrix.
-_MAX_CATEGORIES = 1000
 _NUMBERS_AS_OBJECTS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean"}
 
 
@@ -22,19 +23,18 @@ def is_frame(x: object) -> bool:
     return isinstance(x, getattr(sys.modules.get("pandas"), "DataFrame", ()))
 
 
-def as_table(x: Any, *, preprocess: bool) -> Any:
+def as_table(x: Table, *, preprocess: bool, may_miss: bool = False) -> Table:
     """Returns `x` as a DataFrame to encode or as an array of numbers, or says what is wrong."""
-    if hasattr(x, "to_frame"):
-        x = x.to_frame()
+    x = _as_frame(x)
     if not (preprocess and is_frame(x)):
         x = _as_array(x)
     if 0 in x.shape:
         raise ValueError(f"x is empty: it has shape {x.shape}")
-    _check_finite(x, may_miss=preprocess and (is_frame(x) or x.ndim == 2))
+    _check_finite(x, may_miss=may_miss or (preprocess and x.ndim == 2))
     return x
 
 
-def plain_array(values: Any) -> Array:
+def plain_array(values: Table) -> Array:
     """As `np.asarray`, which would unmask what is masked, and not know bfloat16 for a float."""
     if isinstance(values, np.ma.MaskedArray) and values.mask.any():
         is_numeric = values.dtype.kind in "biuf"
@@ -43,90 +43,67 @@ def plain_array(values: Any) -> Array:
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
 
-def take(x: Any, rows: Array) -> Any:
+def take(x: Table, rows: Array) -> Table:
     """Selects rows by position."""
     return x.iloc[rows] if is_frame(x) else x[rows]
 
 
-def fit_encoder(x: Any, *, preprocess: bool) -> Encoder:
-    """Learns from the rows `x` of a table how to encode any of its rows."""
-    if is_frame(x):
-        return _fit_frame(x)
-    if preprocess and x.ndim == 2 and x.dtype.kind == "f":
-        return Scaler.fit(x)
-    return np.asarray
+def storable(value: Hashable) -> Hashable:
+    """Returns what stands for a category or a column's name in a form that needs no pickle."""
+    if isinstance(value, np.number | np.bool):
+        value = value.item()
+    return value if isinstance(value, str | int | float | None) else (str(value),)
 
 
-@dataclass(frozen=True)
-class Scaler:
-    """Standardises each column. A missing value becomes the mean."""
-
-    mean: Array
-    deviation: Array
-
-    @classmethod
-    def fit(cls, values: Array) -> Self:
-        values = np.asarray(values, np.float64)
-        known = ~np.isnan(values)
-        n_known = np.maximum(known.sum(axis=0), 1)
-        mean = values.sum(axis=0, where=known) / n_known
-        deviation = np.sqrt(np.square(values - mean).sum(axis=0, where=known) / n_known)
-        # Rounding leaves a constant column a tiny deviation, which must not be divided by.
-        varies = np.fmax.reduce(values) > np.fmin.reduce(values)
-        return cls(mean, np.where(varies & (deviation > 0), deviation, 1.0))
-
-    def __call__(self, values: Array) -> Array:
-        scaled = (values - self.mean) / self.deviation
-        return np.where(np.isnan(scaled), 0, scaled).astype(np.float32)
+def column_names(x: Table) -> list[Hashable] | None:
+    """Returns the names of a DataFrame's columns, or `None` for an array."""
+    x = _as_frame(x)
+    return list(map(storable, x.columns)) if is_frame(x) else None
 
 
-@dataclass(frozen=True)
-class _OneHot:
-    """A slot for each category, and the last for a missing value. An unseen one is all zeros."""
-
-    slots: dict[Any, int]
-    width: int
-
-    @classmethod
-    def fit(cls, column: Any) -> Self:
-        counts = Counter(_categories(column))
-        # A categorical dtype declares its width, which keeps one compiled step for all folds.
-        declared = list(getattr(column.dtype, "categories", []))
-        if not 0 < len(declared) <= _MAX_CATEGORIES:
-            commonest = [value for value, _ in counts.most_common() if value is not None]
-            declared = sorted(commonest[:_MAX_CATEGORIES], key=repr)
-        slots = {value: slot for slot, value in enumerate([*declared, None]) if value in counts}
-        return cls(slots, len(declared) + 1)
-
-    def __call__(self, column: Any) -> Array:
-        slots = np.array([self.slots.get(value, -1) for value in _categories(column)])
-        return np.asarray(slots[:, None] == np.arange(self.width), np.float32)
-
-
-def _fit_frame(frame: Any) -> Encoder:
-    encoders = [_fit_column(column) for _, column in frame.items()]
-
-    def encode(rows: Any) -> Array:
-        pairs = zip(encoders, rows.items(), strict=True)
-        return np.column_stack([encoder(column) for encoder, (_, column) in pairs])
-
-    return encode
+def select(x: Table, names: Sequence[Hashable]) -> Table:
+    """Returns the columns that `column_names` listed for another DataFrame, in that order."""
+    x, given = _as_frame(x), column_names(x)
+    if given is None:
+        raise ValueError(
+            f"x is a {type(x).__name__}, but the model was fitted on a DataFrame: pass one with "
+            f"the columns {_listed(names)}"
+        )
+    if given == list(names):
+        return x
+    positions = {name: position for position, name in enumerate(given)}
+    if missing := [name for name in names if name not in positions]:
+        raise ValueError(
+            f"x lacks the column{'s' * (len(missing) > 1)} {_listed(missing)}, which the model "
+            "was fitted on: add or rename what is missing (it may hold NaN)"
+        )
+    counts = Counter(given) | Counter(names)
+    if repeated := [name for name in names if counts[name] > 1]:
+        raise ValueError(
+            f"several columns are named {_listed(repeated[:1])}, so they cannot be matched by "
+            "name: pass exactly the columns that the model was fitted on, in their order"
+        )
+    return x.iloc[:, [positions[name] for name in names]]
 
 
-def _fit_column(column: Any) -> Encoder:
-    if not _holds_numbers(column):
-        return _OneHot.fit(column)
-    scaler = Scaler.fit(_numbers(column))
-    return lambda rows: scaler(_numbers(rows))
+def _listed(names: Sequence[Hashable]) -> str:
+    shown = [name[0] if isinstance(name, tuple) else repr(name) for name in names[:20]]
+    return ", ".join(shown) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
 
 
-def _holds_numbers(column: Any) -> bool:
+def _as_frame(x: Table) -> Table:
+    return x.to_frame() if hasattr(x, "to_frame") and not is_frame(x) else x
+
+
+def holds_numbers(column: Column) -> bool:
+    """Whether the column is standardised, rather than one-hot encoded."""
     if column.dtype == object:
         return sys.modules["pandas"].api.types.infer_dtype(column) in _NUMBERS_AS_OBJECTS
     return column.dtype.kind in "biufmM"
 
 
-def _numbers(column: Any) -> Array:
+def numbers(column: Column) -> Array:
+    """Returns the column as floats, with dates and durations in seconds."""
     if column.dtype.kind == "M":
         column = column - sys.modules["pandas"].Timestamp(0, tz=column.dt.tz)
     if column.dtype.kind == "m":
@@ -140,7 +117,8 @@ def _numbers(column: Any) -> Array:
         ) from None
 
 
-def _categories(column: Any) -> list[Any]:
+def categories(column: Column) -> list[Hashable]:
+    """Returns the column's values, with `None` for a missing one."""
     values = column.tolist()
     for kind in dict.fromkeys(map(type, values)):
         if not issubclass(kind, Hashable):
@@ -152,10 +130,10 @@ def _categories(column: Any) -> list[Any]:
     return [None if is_missing else value for value, is_missing in pairs]
 
 
-def _as_array(x: Any) -> Array:
-    if is_frame(x) and all(_holds_numbers(column) for _, column in x.items()):
+def _as_array(x: Table) -> Array:
+    if is_frame(x) and all(holds_numbers(column) for _, column in x.items()):
         is_plain = x.to_numpy().dtype.kind in "biuf"
-        x = x.to_numpy() if is_plain else np.transpose([_numbers(c) for _, c in x.items()])
+        x = x.to_numpy() if is_plain else np.transpose([numbers(c) for _, c in x.items()])
     array = plain_array(x.toarray() if hasattr(x, "toarray") else x)
     if array.dtype.kind not in "biuf" or array.ndim == 0:
         raise ValueError(
@@ -165,9 +143,9 @@ def _as_array(x: Any) -> Array:
     return array[:, None] if array.ndim == 1 else array
 
 
-def _check_finite(x: Any, *, may_miss: bool) -> None:
+def _check_finite(x: Table, *, may_miss: bool) -> None:
     if is_frame(x):
-        parts = [(f"the column {n!r}", _numbers(c)) for n, c in x.items() if _holds_numbers(c)]
+        parts = [(f"the column {n!r}", numbers(c)) for n, c in x.items() if holds_numbers(c)]
     else:
         parts = [("x", x)]
     for name, values in parts:

@@ -1,24 +1,29 @@
-"""Trains a learner on one fold after another, compiling once."""
+"""Trains a learner on some rows, and runs the trained model on others."""
 
 import dataclasses
+import functools
 import math
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
 from flax.errors import ModifyScopeVariableError
 
-from flax_extra.cross_validation._features import Array, fit_encoder
-from flax_extra.cross_validation._learner import Learner
-from flax_extra.cross_validation._problems import Problem
+from flax_extra.cross_validation._encoders import Encoder, Inputs, Scaler
+from flax_extra.cross_validation._features import Array, Table
+from flax_extra.cross_validation._problems import Problem, Regression
 from flax_extra.cross_validation._splits import random_state
-from flax_extra.precision import as_policy
+from flax_extra.evaluation import predict
 from flax_extra.state import Progress
-from flax_extra.step import Forward, modes
+from flax_extra.step import modes
 from flax_extra.training import TrainLoop, TrainTask
+from flax_extra.typing import Apply, PyTree, Variables
+
+if TYPE_CHECKING:
+    from flax_extra.cross_validation._learner import Learner
 
 _MODE_ADVICE = "give the model a `train` argument that switches it"
 
@@ -29,7 +34,7 @@ class _FullBatches:
     An epoch's last batch is filled up with rows from its first.
     """
 
-    def __init__(self, x: Array, targets: tuple[Array, ...], size: int, seed: int) -> None:
+    def __init__(self, x: Inputs, targets: tuple[Array, ...], size: int, seed: int) -> None:
         self._x, self._targets = x, targets
         self._size = min(size, len(x))
         self._random = random_state(seed)
@@ -44,103 +49,116 @@ class _FullBatches:
             yield self._x[rows], tuple(target[rows] for target in self._targets)
 
 
-class Fitter:
-    """A learner's compiled functions for one problem. No weights pass from fold to fold."""
+class Fold(NamedTuple):
+    """A place in a cross-validation."""
 
-    def __init__(self, learner: Learner, problem: Problem) -> None:
-        self.learner = learner
-        self.problem = problem
-        self._modes = modes(learner.model)
-        self._task: TrainTask | None = None
-        self._forward = jax.jit(
-            Forward(self._modes.eval_apply, as_policy(learner.precision), streams=None).__call__
-        )
+    repeat: int
+    fold: int
 
-    def fit(self, x: Any, y: Array, *, repeat: int, fold: int) -> Callable[[Any], Array]:
-        """Trains afresh on a table, and returns a function from other rows to their outputs."""
-        encode = fit_encoder(x, preprocess=self.learner.preprocess)
-        try:
-            variables = self._train(encode(x), self.problem.training_targets(y), repeat, fold)
-        except FloatingPointError as error:
-            error.add_note(f"Training diverged in fold {fold} of repeat {repeat}.")
-            raise
+    def __str__(self) -> str:
+        return f"fold {self.fold} of repeat {self.repeat}"
 
-        def predict(rows: Any) -> Array:
-            outputs = self._outputs(variables, encode(rows))
-            _check_outputs(outputs, repeat, fold)
-            return self.problem.restore_units(outputs, y)
 
-        return predict
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trained:
+    """A model's variables, with the preprocessing that was fitted on the same rows."""
 
-    def _train(self, x: Array, targets: tuple[Array, ...], repeat: int, fold: int) -> Any:
-        seeds = np.random.SeedSequence([self.learner.seed, repeat, fold]).generate_state(2)
-        batches = _FullBatches(x, targets, self.learner.batch_size, int(seeds[0]))
-        n_steps = self.learner.n_epochs * len(batches)
-        loop = TrainLoop(
-            self._modes.init,
-            self._task_on(batches),
-            jax.random.key(seeds[1]),
-            n_steps=n_steps,
-            n_steps_per_checkpoint=n_steps,
-            stdout=False,
-            on_step=self._on_step(repeat, fold),
-        )
-        # Running the loop out lets it exit after SIGTERM, before a half-trained fold is scored.
-        (last,) = deque(loop, maxlen=1)
-        return last.variables
+    learner: "Learner"
+    problem: Problem
+    encoder: Encoder
+    target_scaler: Scaler | None
+    variables: Variables
+    fold: Fold | None = None
 
-    def _task_on(self, batches: _FullBatches) -> TrainTask:
-        if self._task is not None:
-            return self._task.with_data(batches)
-        self._task = TrainTask(
-            self._train_apply,
-            self.learner.optimizer,
-            self.problem.loss,
-            batches,
-            metrics=self.problem.metrics,
-            precision=self.learner.precision,
-        )
-        return self._task
-
-    def _train_apply(self, variables: Any, x: Any, *, rngs: Any, mutable: Any) -> Any:
-        outputs, state = self._modes.train_apply(variables, x, rngs=rngs, mutable=mutable)
-        if not hasattr(outputs, "shape"):
-            raise ValueError(
-                f"the model must return one array, but gave a {type(outputs).__name__}"
+    def outputs(self, x: Table) -> Array:
+        """Returns logits, or numbers in the targets' units, for the rows of a table."""
+        outputs = self.apply(self.encoder(x))
+        if (bad := np.argwhere(~np.isfinite(outputs))).size:
+            where = f"on row {bad[0, 0]} of x are not finite"
+            if self.fold is not None:
+                where = f"on the test rows are not finite in {self.fold}"
+            raise FloatingPointError(
+                f"the outputs {where}: lower the learning rate, or check those rows"
             )
-        return outputs, state
+        if isinstance(self.problem, Regression) and self.target_scaler is not None:
+            return self.problem.restore_units(outputs, self.target_scaler)
+        return outputs
 
-    def _on_step(self, repeat: int, fold: int) -> Callable[[Progress], object] | None:
-        if (on_step := self.learner.on_step) is None:
-            return None
-        return lambda progress: on_step(dataclasses.replace(progress, fold=fold, repeat=repeat))
-
-    def _outputs(self, variables: Any, x: Array) -> Array:
+    def apply(self, inputs: Inputs) -> Array:
+        """Runs the model in evaluation mode, on encoded rows."""
         size = self.learner.batch_size
-        # On one device, whatever trained it, and in full batches, so that one shape is compiled.
-        variables = jax.device_put(jax.device_get(variables))
-        batches = np.resize(np.arange(len(x)), (math.ceil(len(x) / size), size))
-        parts = [self._predict(variables, x[rows], seed=0) for rows in batches]
-        again = self._predict(variables, x[batches[0]], seed=1)
-        if not np.allclose(again, parts[0], rtol=1e-3, atol=1e-3, equal_nan=True):
-            message = f"the predictions are random, as with dropout left on: {_MODE_ADVICE}"
-            warnings.warn(message, stacklevel=1)
-        return np.concatenate(parts)[: len(x)]
-
-    def _predict(self, variables: Any, x: Array, *, seed: int) -> Array:
+        # Full batches compile one shape. The first comes again at the end, with other random keys.
+        batches = np.resize(np.arange(len(inputs)), (math.ceil(len(inputs) / size), size))
         try:
-            (outputs,), _ = self._forward(variables, (x,), jax.random.key(seed))
-        except ModifyScopeVariableError as error:
+            outputs = predict(
+                modes(self.learner.model).eval_apply,
+                self.variables,
+                (inputs[rows] for rows in [*batches, batches[0]]),
+                batch_size=size,
+                precision=self.learner.precision,
+            )
+        except ValueError as error:
+            if not isinstance(error.__cause__, ModifyScopeVariableError):
+                raise
             raise ValueError(
                 "the model updates its state while predicting, as BatchNorm does in training "
                 f"mode: {_MODE_ADVICE}"
-            ) from error
-        return np.asarray(outputs, np.float32)
+            ) from error.__cause__
+        found = np.asarray(outputs, np.float32)
+        if not np.allclose(found[-size:], found[:size], rtol=1e-3, atol=1e-3, equal_nan=True):
+            message = f"the predictions are random, as with dropout left on: {_MODE_ADVICE}"
+            warnings.warn(message, stacklevel=1)
+        return found[: len(inputs)]
 
 
-def _check_outputs(outputs: Array, repeat: int, fold: int) -> None:
-    if not np.isfinite(outputs).all():
-        raise FloatingPointError(
-            f"the outputs on the test rows are not finite in fold {fold} of repeat {repeat}: "
-            "lower the learning rate, or check those rows"
-        )
+def train(
+    learner: "Learner", problem: Problem, x: Table, y: Array, fold: Fold | None = None
+) -> Trained:
+    """Fits the preprocessing to a table, and trains a fresh model on it."""
+    encoder = Encoder.fit(x, preprocess=learner.preprocess)
+    seeds = np.random.SeedSequence([learner.seed, *(fold or (0, 0))]).generate_state(2)
+    targets = problem.training_targets(y)
+    batches = _FullBatches(encoder(x), targets, learner.batch_size, int(seeds[0]))
+    init, apply, _ = modes(learner.model)
+    task = TrainTask(
+        functools.partial(_one_array, apply),
+        learner.optimizer,
+        problem.loss,
+        batches,
+        metrics=problem.metrics,
+        precision=learner.precision,
+    )
+    n_steps = learner.n_epochs * len(batches)
+    loop = TrainLoop(
+        init,
+        task,
+        jax.random.key(seeds[1]),
+        n_steps=n_steps,
+        n_steps_per_checkpoint=n_steps,
+        stdout=False,
+        on_step=_naming_the_fold(learner.on_step, fold),
+    )
+    try:
+        # Running the loop out lets it exit after SIGTERM, before a half-trained model is used.
+        (last,) = deque(loop, maxlen=1)
+    except FloatingPointError as error:
+        if fold is not None:
+            error.add_note(f"Training diverged in {fold}.")
+        raise
+    return Trained(learner, problem, encoder, problem.target_scaler(y), last.eval_variables, fold)
+
+
+def _one_array(apply: Apply, variables: Variables, x: jax.Array, **options: object) -> PyTree:
+    result = apply(variables, x, **options)
+    outputs = result if options.get("mutable", False) is False else result[0]
+    if not hasattr(outputs, "shape"):
+        raise ValueError(f"the model must return one array, but gave a {type(outputs).__name__}")
+    return result
+
+
+def _naming_the_fold(
+    on_step: Callable[[Progress], object] | None, fold: Fold | None
+) -> Callable[[Progress], object] | None:
+    if on_step is None or fold is None:
+        return on_step
+    return lambda progress: on_step(dataclasses.replace(progress, **fold._asdict()))

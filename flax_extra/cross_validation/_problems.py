@@ -1,18 +1,23 @@
 """Classification and regression: their targets, losses, predictions and scores."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from flax_extra.cross_validation._features import Array, Scaler, plain_array
-from flax_extra.cross_validation._learner import Learner
+from flax_extra._internal.whole_set import WholeSet
+from flax_extra.cross_validation._encoders import Scaler
+from flax_extra.cross_validation._features import Array, Table, plain_array
+from flax_extra.typing import Loss, Metric, Score
 
-Score = Callable[..., Any]
+if TYPE_CHECKING:
+    from flax_extra.cross_validation._learner import Learner
+
+Outputs = TypeVar("Outputs", Array, jax.Array)
 
 
 class Predictions(NamedTuple):
@@ -23,18 +28,18 @@ class Predictions(NamedTuple):
 class Classification:
     """Targets are indices into `classes`."""
 
-    def __init__(self, learner: Learner, classes: Array) -> None:
+    def __init__(self, learner: "Learner", classes: Array) -> None:
         self.classes = classes
-        self.loss: Score = learner.loss or self._cross_entropy
-        self.metrics: Mapping[str, Score] = {"accuracy": self._accuracy, **(learner.metrics or {})}
+        self.loss: Loss = learner.loss or self._cross_entropy
+        self._own_metrics = learner.metrics or {}
+        self.metrics = _per_batch({"accuracy": self._accuracy, **self._own_metrics})
+
+    def target_scaler(self, y: Array) -> None:
+        """Classes have no units."""
 
     def training_targets(self, y: Array) -> tuple[Array, ...]:
         """What the loss and the metrics get after the outputs."""
         return (y,)
-
-    def restore_units(self, outputs: Array, y_train: Array) -> Array:
-        """Logits have no units to restore."""
-        return outputs
 
     def predictions(self, outputs: Array) -> Predictions:
         logits = np.asarray(self._logits(outputs), np.float64)
@@ -44,13 +49,14 @@ class Classification:
     def scores(self, outputs: Array, y: Array) -> dict[str, float]:
         # In double precision, so that it equals the accuracy of the predictions exactly.
         accuracy = float(np.mean(self.predictions(outputs).values == self.classes[y]))
-        own = {name: fn for name, fn in self.metrics.items() if fn != self._accuracy}
-        return {"accuracy": accuracy, **_evaluate({**own, "loss": self.loss}, outputs, y)}
+        own = {**self._own_metrics, "loss": self.loss}
+        return {"accuracy": accuracy, **_evaluate(own, outputs, y)}
 
-    def _logits(self, outputs: Any) -> Any:
+    def _logits(self, outputs: Outputs) -> Outputs:
         n_classes = len(self.classes)
         if n_classes == 2 and outputs.shape[1:] in ((), (1,)):
-            return outputs.reshape(-1, 1) * np.array([0, 1], outputs.dtype)
+            both: Outputs = outputs.reshape(-1, 1) * np.array([0, 1], outputs.dtype)
+            return both
         if outputs.ndim != 2 or outputs.shape[1] < n_classes:
             raise ValueError(
                 f"there are {n_classes} classes, but the model's outputs have shape "
@@ -58,8 +64,12 @@ class Classification:
             )
         return outputs[:, :n_classes]
 
-    def _cross_entropy(self, outputs: jax.Array, y: jax.Array) -> Any:
-        return optax.softmax_cross_entropy_with_integer_labels(self._logits(outputs), y).mean()
+    def _cross_entropy(self, outputs: jax.Array, y: jax.Array) -> Score:
+        # Folders of folds know this loss by its program, which must therefore stay as it is.
+        mean: Score = optax.softmax_cross_entropy_with_integer_labels(
+            self._logits(outputs), y
+        ).mean()
+        return mean
 
     def _accuracy(self, outputs: jax.Array, y: jax.Array) -> jax.Array:
         return jnp.mean(self._logits(outputs).argmax(axis=1) == y)
@@ -70,26 +80,25 @@ class Regression:
 
     classes = None
 
-    def __init__(self, learner: Learner, row_shape: tuple[int, ...]) -> None:
-        self._row_shape = row_shape
+    def __init__(self, learner: "Learner", row_shape: tuple[int, ...]) -> None:
+        self.row_shape = row_shape
         # A user's loss may depend on the units, as a Poisson loss does.
         self._standardises = learner.preprocess and learner.loss is None
         self._loss = learner.loss or _squared_error
         self._own_metrics = learner.metrics or {}
-        metrics = {"mae": _absolute_error, **self._own_metrics}
+        metrics = _per_batch({"mae": _absolute_error, **self._own_metrics})
         self.metrics = {name: self._in_units(metric) for name, metric in metrics.items()}
 
-    def loss(self, outputs: jax.Array, y: jax.Array, *scaler: jax.Array) -> Any:
+    def loss(self, outputs: jax.Array, y: jax.Array, *scaler: jax.Array) -> Score:
         return self._loss(self._shaped(outputs), y)
 
     def training_targets(self, y: Array) -> tuple[Array, ...]:
         """The targets, then their mean and deviation: as data, so that no fold compiles anew."""
-        scaler = self._scaler(y)
+        scaler = self.target_scaler(y)
         units = (np.broadcast_to(part, y.shape) for part in (scaler.mean, scaler.deviation))
         return scaler(y), *(part.astype(np.float32) for part in units)
 
-    def restore_units(self, outputs: Array, y_train: Array) -> Array:
-        scaler = self._scaler(y_train)
+    def restore_units(self, outputs: Array, scaler: Scaler) -> Array:
         return np.asarray(self._shaped(outputs) * scaler.deviation + scaler.mean)
 
     def predictions(self, outputs: Array) -> Predictions:
@@ -105,36 +114,42 @@ class Regression:
             "loss": float(errors.mean()),
         } | _evaluate(self._own_scores(), outputs, y)
 
-    def _own_scores(self) -> dict[str, Score]:
+    def _own_scores(self) -> dict[str, Metric]:
         own_loss = {} if self._loss is _squared_error else {"loss": self._loss}
         return {**self._own_metrics, **own_loss}
 
-    def _scaler(self, y: Array) -> Scaler:
+    def target_scaler(self, y: Array) -> Scaler:
         return Scaler.fit(y) if self._standardises else Scaler(np.zeros(1), np.ones(1))
 
-    def _in_units(self, metric: Score) -> Score:
-        def restored(outputs: Any, y: Any, mean: Any, deviation: Any) -> Any:
+    def _in_units(self, metric: Metric) -> Metric:
+        def restored(
+            outputs: jax.Array, y: jax.Array, mean: jax.Array, deviation: jax.Array
+        ) -> Score | Mapping[str, Score]:
             return metric(self._shaped(outputs) * deviation + mean, y * deviation + mean)
 
         return restored
 
-    def _shaped(self, outputs: Any) -> Any:
+    def _shaped(self, outputs: Outputs) -> Outputs:
         # Outputs [n, 1] against targets [n] would broadcast to [n, n], silently.
-        if math.prod(outputs.shape[1:]) != math.prod(self._row_shape):
+        if math.prod(outputs.shape[1:]) != math.prod(self.row_shape):
             raise ValueError(
-                f"regression needs {math.prod(self._row_shape)} output(s) a row, but the model's "
+                f"regression needs {math.prod(self.row_shape)} output(s) a row, but the model's "
                 f"have shape {outputs.shape}: change its last layer or, if the targets are "
                 "classes, pass task='classification'"
             )
-        return outputs.reshape(-1, *self._row_shape)
+        return outputs.reshape(-1, *self.row_shape)
 
 
 Problem = Classification | Regression
 
 
-def pose(learner: Learner, y: Any) -> tuple[Problem, Array]:
+def pose(learner: "Learner", y: Table, *, n_rows: int) -> tuple[Problem, Array]:
     """Returns the problem that the targets pose, and the targets as it takes them."""
     values = _as_targets(y)
+    if len(values) != n_rows:
+        raise ValueError(
+            f"x has {n_rows} rows but y has {len(values)}: give one target for each row"
+        )
     is_categorical = str(getattr(y, "dtype", "")) == "category"
     default = "regression" if values.dtype.kind == "f" and not is_categorical else "classification"
     if (learner.task or default) == "regression":
@@ -149,7 +164,7 @@ def pose(learner: Learner, y: Any) -> tuple[Problem, Array]:
     return Classification(learner, classes), indices.astype(np.int32)
 
 
-def _as_targets(y: Any) -> Array:
+def _as_targets(y: Table) -> Array:
     values = plain_array(y)
     if values.dtype.kind == "U" and isinstance(y, list | tuple):
         values = np.array(y, object)  # Or a NaN among strings would become the label "nan".
@@ -167,9 +182,24 @@ def _as_targets(y: Any) -> Array:
     return values if values.dtype.kind != "O" else values.astype(str)
 
 
-def _evaluate(functions: Mapping[str, Score], outputs: Array, y: Array) -> dict[str, float]:
-    results = {name: fn(jnp.asarray(outputs), jnp.asarray(y)) for name, fn in functions.items()}
-    return {name: float(r[0] if isinstance(r, tuple | list) else r) for name, r in results.items()}
+def _per_batch(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
+    return {name: metric for name, metric in metrics.items() if not isinstance(metric, WholeSet)}
+
+
+def _evaluate(metrics: Mapping[str, Metric], outputs: Array, y: Array) -> dict[str, float]:
+    scores: dict[str, float] = {}
+    for given_name, metric in metrics.items():
+        convert = np.array if isinstance(metric, WholeSet) else jnp.asarray
+        result = metric(convert(outputs), convert(y))
+        for name, score in (
+            result if isinstance(result, Mapping) else {given_name: result}
+        ).items():
+            if name in scores:
+                raise ValueError(f"two of the learner's scores are named {name!r}: rename one")
+            scores[name] = np.asarray(
+                score[0] if isinstance(score, tuple | list) else score, float
+            ).item()
+    return scores
 
 
 def _squared_error(outputs: jax.Array, y: jax.Array) -> jax.Array:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from flax_extra._internal.output import printable
+from flax_extra._internal.output import html_table, printable
 from flax_extra.cross_validation._features import Array
 
 
@@ -68,6 +68,15 @@ class CrossValidationResult:
         return None if self.classes is None else self._by_row("probabilities")
 
     def __repr__(self) -> str:
+        rows = self._table()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+
+    def _repr_html_(self) -> str:
+        header, *rows = self._table()
+        return html_table(header, rows)
+
+    def _table(self) -> list[list[str]]:
         scores = self.scores.values()
         rows = [
             ["repeat", "fold", *map(printable, self.scores)],
@@ -76,8 +85,7 @@ class CrossValidationResult:
         with np.errstate(invalid="ignore"):  # An infinite score has no deviation.
             rows.append(["mean", "", *(_number(values.mean()) for values in scores)])
             rows.append(["std", "", *(_number(values.std()) for values in scores)])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+        return rows
 
     @property
     def _n_repeats(self) -> int:

@@ -1,28 +1,30 @@
 """Runs a learner over every fold."""
 
+import functools
 import os
-from typing import Any
+
+from numpy.typing import ArrayLike
 
 from flax_extra._internal.checks import whole_number
-from flax_extra.cross_validation._features import Array, as_table, take
-from flax_extra.cross_validation._fit import Fitter
+from flax_extra.cross_validation._features import Array, Table, as_table, take
+from flax_extra.cross_validation._fit import Fold, train
 from flax_extra.cross_validation._learner import Learner
 from flax_extra.cross_validation._problems import pose
 from flax_extra.cross_validation._result import CrossValidationResult, FoldResult
-from flax_extra.cross_validation._setup import describe_setup
-from flax_extra.cross_validation._splits import Split, make_splits
+from flax_extra.cross_validation._setup import describe_setup, reproduces
+from flax_extra.cross_validation._splits import Splits, make_splits
 from flax_extra.cross_validation._store import FoldStore
 
 
 def cross_validate(
     learner: Learner,
-    x: Any,
-    y: Any,
-    splits: Any = 5,
+    x: Table,
+    y: Table,
+    splits: Splits = 5,
     *,
     n_repeats: int = 1,
     output_dir: str | os.PathLike[str] | None = None,
-    groups: Any = None,
+    groups: ArrayLike | None = None,
 ) -> CrossValidationResult:
     """Trains a fresh model on each fold, and tests it on the rows that it has not seen.
 
@@ -57,33 +59,30 @@ def cross_validate(
         )
     n_repeats = whole_number("n_repeats", n_repeats)
     x = as_table(x, preprocess=learner.preprocess)
-    problem, y = pose(learner, y)
-    if len(x) != len(y):
-        raise ValueError(f"x has {len(x)} rows but y has {len(y)}: give one target for each row")
+    problem, y = pose(learner, y, n_rows=len(x))
     stratify = problem.classes is not None
     plan = make_splits(
         splits, x, y, groups, stratify=stratify, n_repeats=n_repeats, seed=learner.seed
     )
+    folds = {Fold(r, f): split for r, repeat in enumerate(plan) for f, split in enumerate(repeat)}
+
+    def test_outputs(learner: Learner, fold: Fold) -> Array:
+        rows, test_rows = folds[fold]
+        return train(learner, problem, take(x, rows), y[rows], fold).outputs(take(x, test_rows))
+
     store = None
     if output_dir is not None:
-        store = FoldStore(output_dir, describe_setup(learner, problem, x, y, plan))
-    fitter = Fitter(learner, problem)
-    folds = [
-        _run_fold(fitter, store, x, y, split, repeat, fold)
-        for repeat, splits_of_repeat in enumerate(plan)
-        for fold, split in enumerate(splits_of_repeat)
-    ]
-    return CrossValidationResult(folds, problem.classes, len(y))
-
-
-def _run_fold(
-    fitter: Fitter, store: FoldStore | None, x: Any, y: Array, split: Split, repeat: int, fold: int
-) -> FoldResult:
-    outputs = None if store is None else store.read(repeat, fold)
-    if outputs is None:
-        predict = fitter.fit(take(x, split.train), y[split.train], repeat=repeat, fold=fold)
-        outputs = predict(take(x, split.test))
-        if store is not None:
-            store.write(repeat, fold, outputs)
-    scores = fitter.problem.scores(outputs, y[split.test])
-    return FoldResult(repeat, fold, scores, split.test, *fitter.problem.predictions(outputs))
+        setup = describe_setup(learner, problem, x, y, plan)
+        store = FoldStore(
+            output_dir, setup, folds, functools.partial(reproduces, learner, test_outputs)
+        )
+    results = []
+    for fold, (_, rows) in folds.items():
+        outputs = None if store is None else store.read(fold)
+        if outputs is None:
+            outputs = test_outputs(learner, fold)
+            if store is not None:
+                store.write(fold, outputs)
+        scores = problem.scores(outputs, y[rows])
+        results.append(FoldResult(*fold, scores, rows, *problem.predictions(outputs)))
+    return CrossValidationResult(results, problem.classes, len(y))

@@ -1,12 +1,26 @@
 """Which rows each fold trains and tests on."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flax_extra._internal.checks import whole_number
-from flax_extra.cross_validation._features import Array
+from flax_extra.cross_validation._features import Array, Table
+
+_Pair: TypeAlias = tuple[ArrayLike, ArrayLike]
+
+
+@runtime_checkable
+class Splitter(Protocol):
+    """One of scikit-learn's splitters, or anything like them."""
+
+    def split(self, x: Table, y: Array, groups: ArrayLike = ..., /) -> Iterable[_Pair]:
+        """Yields the training rows and the test rows of each fold."""
+
+
+Splits: TypeAlias = int | Splitter | Iterable[_Pair]
 
 
 class Split(NamedTuple):
@@ -20,10 +34,17 @@ def random_state(*seeds: int) -> np.random.RandomState:
 
 
 def make_splits(
-    splits: Any, x: Any, y: Array, groups: Any, *, stratify: bool, n_repeats: int, seed: int
+    splits: Splits,
+    x: Table,
+    y: Array,
+    groups: ArrayLike | None,
+    *,
+    stratify: bool,
+    n_repeats: int,
+    seed: int,
 ) -> list[list[Split]]:
     """Returns the splits as `[repeat][fold]`."""
-    if hasattr(splits, "split") and not isinstance(splits, str):
+    if isinstance(splits, Splitter) and not isinstance(splits, str):
         rounds = [_from_splitter(splits, x, y, groups) for _ in range(n_repeats)]
         return [repeat for repeats in rounds for repeat in repeats]
     if groups is not None:
@@ -45,7 +66,9 @@ def _deal(strata: Array, n_folds: int, random: np.random.RandomState) -> list[Sp
     return [Split(np.flatnonzero(folds != k), np.flatnonzero(folds == k)) for k in range(n_folds)]
 
 
-def _from_splitter(splitter: Any, x: Any, y: Array, groups: Any) -> list[list[Split]]:
+def _from_splitter(
+    splitter: Splitter, x: Table, y: Array, groups: ArrayLike | None
+) -> list[list[Split]]:
     pairs = splitter.split(x, y) if groups is None else splitter.split(x, y, groups)
     splits = _checked(pairs, len(y))
     # RepeatedKFold and its kin yield their repeats one after another.
@@ -53,14 +76,14 @@ def _from_splitter(splitter: Any, x: Any, y: Array, groups: Any) -> list[list[Sp
     return [splits[start : start + n_folds] for start in range(0, len(splits), n_folds)]
 
 
-def _checked(pairs: Iterable[Any], n_rows: int) -> list[Split]:
+def _checked(pairs: Iterable[_Pair], n_rows: int) -> list[Split]:
     splits = [_split(f"split {index}", pair, n_rows) for index, pair in enumerate(pairs)]
     if not splits:
         raise ValueError("splits is empty: give at least one (train, test) pair of row indices")
     return splits
 
 
-def _split(name: str, pair: Any, n_rows: int) -> Split:
+def _split(name: str, pair: _Pair, n_rows: int) -> Split:
     try:
         train, test = pair
     except (TypeError, ValueError):
@@ -74,7 +97,7 @@ def _split(name: str, pair: Any, n_rows: int) -> Split:
     return split
 
 
-def _rows(name: str, indices: Any, n_rows: int) -> Array:
+def _rows(name: str, indices: ArrayLike, n_rows: int) -> Array:
     rows = np.asarray(indices)
     if rows.dtype == bool and rows.shape == (n_rows,):
         rows = np.flatnonzero(rows)

@@ -11,6 +11,7 @@ import hashlib
 import inspect
 import re
 from collections.abc import Iterable, Mapping
+from types import FunctionType
 from typing import Any
 
 import jax
@@ -20,7 +21,7 @@ import optax
 from flax import linen as nn
 
 
-def describe(value: Any, outer: tuple[int, ...] = ()) -> str:
+def describe(value: object, outer: tuple[int, ...] = ()) -> str:
     """Describes `value`; `outer` identifies the objects that it lies inside, to end cycles."""
     if id(value) in outer:
         return "..."
@@ -42,7 +43,7 @@ def describe(value: Any, outer: tuple[int, ...] = ()) -> str:
     return f"{name}({listed})" if listed else name
 
 
-def fields_of(value: Any) -> dict[str, Any]:
+def fields_of(value: object) -> dict[str, Any]:
     """A dataclass's fields, without the two that Linen adds."""
     added = ("parent", "name") if isinstance(value, nn.Module) else ()
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
@@ -59,7 +60,7 @@ def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:12]
 
 
-def source_digest(code: Any) -> str:
+def source_digest(code: type | FunctionType) -> str:
     """Identifies a class or a function by its source, where that can be found."""
     try:
         return digest(inspect.getsource(code).encode())
@@ -67,7 +68,7 @@ def source_digest(code: Any) -> str:
         return "unknown"
 
 
-def _parts(value: Any) -> tuple[str, Iterable[tuple[Any, Any]]] | None:
+def _parts(value: object) -> tuple[str, Iterable[tuple[object, object]]] | None:
     if isinstance(value, Mapping):
         return "dict", value.items()
     if isinstance(value, functools.partial):
@@ -80,12 +81,13 @@ def _parts(value: Any) -> tuple[str, Iterable[tuple[Any, Any]]] | None:
         return _function_name(value), _closure(value).items()
     if hasattr(value, "__name__"):
         return str(value.__name__), []
-    if repr(value) == object.__repr__(value):
+    # The reprs of this library are short, and leave out what tells two of its objects apart.
+    if type(value).__module__.startswith("flax_extra.") or repr(value) == object.__repr__(value):
         return type(value).__name__, _attributes(value).items()
     return None
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def _attributes(value: object) -> dict[str, object]:
     """An object's attributes, without the caches that using it fills."""
     return {
         name: item
@@ -94,7 +96,7 @@ def _attributes(value: Any) -> dict[str, Any]:
     }
 
 
-def _function_name(function: Any) -> str:
+def _function_name(function: FunctionType) -> str:
     package = (function.__module__ or "").partition(".")[0]
     if package in ("jax", "flax", "optax", "flax_extra"):
         # Their closures are all `update_fn` or `init`: the factory's name says more.
@@ -102,7 +104,7 @@ def _function_name(function: Any) -> str:
     return f"{function.__name__.strip('<>')}#{source_digest(function)}"
 
 
-def _closure(function: Any) -> dict[str, Any]:
+def _closure(function: FunctionType) -> dict[str, object]:
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # A variable that was never assigned.

@@ -1,9 +1,9 @@
 """A learner as an OpenML flow, within the limits of the server's schema."""
 
 import importlib.metadata
+import itertools
 import re
 from collections import OrderedDict
-from typing import Any
 
 import openml
 
@@ -12,6 +12,8 @@ from flax_extra.cross_validation import Learner
 from flax_extra.openml._describe import describe, digest, fields_of, shortened, source_digest
 
 _DESCRIPTION = "A Flax model, trained afresh on each fold by flax_extra.cross_validation.Learner."
+# To look a set-up up, the server joins a table for each parameter, and MySQL joins at most 61.
+_MAX_PARAMETERS = 30
 
 
 def versions() -> dict[str, str]:
@@ -25,10 +27,12 @@ def parameters(learner: Learner) -> dict[str, str]:
     settings = fields_of(learner)
     del settings["on_step"], settings["metrics"]  # They watch a run, and do not change it.
     fields = {f"model.{_name(name)}": value for name, value in fields_of(learner.model).items()}
-    return {name: shortened(describe(value), 2048) for name, value in (settings | fields).items()}
+    # The setting "model" describes every field, so those left out still tell set-ups apart.
+    kept = itertools.islice((settings | fields).items(), _MAX_PARAMETERS)
+    return {name: shortened(describe(value), 2048) for name, value in kept}
 
 
-def to_flow(learner: Learner, extension: Any) -> Any:
+def to_flow(learner: Learner, extension: openml.extensions.Extension) -> openml.OpenMLFlow:
     """Returns the flow. Nothing is sent."""
     kind = type(learner.model)
     values = parameters(learner)

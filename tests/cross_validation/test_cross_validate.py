@@ -1,7 +1,9 @@
 import dataclasses
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
+import lxml.html
 import numpy as np
 import optax
 import pandas as pd
@@ -12,6 +14,7 @@ from sklearn.model_selection import TimeSeriesSplit
 
 from flax_extra.cross_validation import Learner, cross_validate
 from flax_extra.data import digits
+from flax_extra.metrics import cross_entropy, whole_set
 from flax_extra.nnx import adapt
 from flax_extra.optimizer import singd
 from flax_extra.report import History
@@ -65,6 +68,12 @@ class TestOneRun:
         assert (mean[0], mean[-1]) == ("mean", f"{result.scores['loss'].mean():.4f}")
         assert (deviation[0], deviation[-1]) == ("std", f"{result.scores['loss'].std():.4f}")
 
+    def test_shows_the_same_table_in_a_notebook(self, run):
+        result, _ = run
+        rows = lxml.html.fromstring(result._repr_html_()).iter("tr")
+        cells = [[cell.text for cell in row if cell.text] for row in rows]
+        assert cells == [line.split() for line in str(result).splitlines()]
+
     def test_on_step_hears_of_every_step(self, run):
         _, history = run
         assert [(r["repeat"], r["fold"], r["epoch"], r["step"]) for r in history.rows] == [
@@ -91,21 +100,17 @@ def test_a_fold_depends_on_its_seed_and_its_training_rows_alone():
     assert row_40(frame, Y, (range(20), [25]), seed=1) != expected
 
 
-def test_more_folds_trace_nothing_more():
-    traces = []
+def test_more_folds_compile_nothing_more(caplog):
+    def n_compilations(splits, width):
+        caplog.clear()
+        with jax.log_compiles():
+            cross_validate(Learner(MLP(3, width), n_epochs=1, batch_size=16), X, Y, splits)
+        return sum("Finished XLA compilation" in message for message in caplog.messages)
 
-    class Counted(nn.Module):
-        @nn.compact
-        def __call__(self, x):
-            traces.append(x.shape)
-            return nn.Dense(3)(x)
-
-    def n_traces(splits):
-        traces.clear()
-        cross_validate(Learner(Counted(), n_epochs=1, batch_size=16), X, Y, splits)
-        return len(traces)
-
-    assert n_traces(7) == n_traces(HOLD_OUT)
+    # The test folds have one size, as scoring compiles a few small operations for each.
+    seven = [(np.arange(k, 30 + 2 * k), np.arange(50, 60)) for k in range(7)]
+    assert n_compilations(seven[:1], width=11) > 0
+    assert n_compilations(seven, width=11) == 0
 
 
 def test_a_class_missing_from_training_and_rows_never_tested():
@@ -169,6 +174,21 @@ def test_a_masked_input_is_a_missing_one():
 def test_singd_and_half_precision(options, tmp_path):
     learner = dataclasses.replace(LINEAR, **options)
     assert cross_validate(learner, X, Y, HOLD_OUT, output_dir=tmp_path).scores["accuracy"] == 1
+
+
+def test_whole_set_metrics_dicts_and_a_ready_loss():
+    def f1(logits, y):
+        return {"f1": metrics.f1_score(y, logits.argmax(-1), average="macro"), "rows": len(y)}
+
+    learner = dataclasses.replace(LINEAR, loss=cross_entropy, metrics={"_": whole_set(f1)})
+    y = np.where(np.arange(60) % 7, Y, 0)
+    (fold,) = cross_validate(learner, X, y, HOLD_OUT).folds
+    assert fold.scores == {
+        "accuracy": metrics.accuracy_score(y[40:], fold.predictions),
+        "f1": metrics.f1_score(y[40:], fold.predictions, average="macro"),
+        "rows": 20,
+        "loss": pytest.approx(metrics.log_loss(y[40:], fold.probabilities), rel=1e-4),
+    }
 
 
 def test_one_logit_serves_two_classes():

@@ -4,12 +4,13 @@ import pytest
 import scipy.sparse
 from sklearn.preprocessing import StandardScaler
 
-from flax_extra.cross_validation._features import as_table, fit_encoder, take
+from flax_extra.cross_validation._encoders import Encoder
+from flax_extra.cross_validation._features import as_table, take
 
 
 def encode(x, n_train, preprocess=True):
     table = as_table(x, preprocess=preprocess)
-    return fit_encoder(take(table, np.arange(n_train)), preprocess=preprocess)(table)
+    return Encoder.fit(take(table, np.arange(n_train)), preprocess=preprocess)(table)[:]
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, pd.DataFrame, scipy.sparse.csr_array])

@@ -8,10 +8,13 @@ import flax.linen as nn
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
+from flax_extra import combinator as cb
 from flax_extra.cross_validation import Learner
 from flax_extra.data import digits
 from flax_extra.model import LeakyCNN
+from flax_extra.nnx import adapt
 from flax_extra.optimizer import singd
 from flax_extra.report import History
 from tests.cross_validation.models import MLP, blobs
@@ -168,6 +171,32 @@ def test_hyperparameters_tell_runs_of_one_flow_apart(openml, optimizer):
     assert (first.name, first.external_version) == (other.name, other.external_version)
     changed = {name for name, value in first.parameters.items() if other.parameters[name] != value}
     assert changed == {"optimizer", "model", "model.width"}
+
+
+def parameters(openml, model):
+    learner = Learner(model)
+    return openml.extensions.get_extension_by_model(learner).model_to_flow(learner).parameters
+
+
+def test_a_model_with_many_fields_has_few_parameters_and_is_still_told_apart(openml):
+    fields = {f"field_{index}": "a long value " * 9 for index in range(100)}
+    wide = type("Wide", (MLP,), {"__annotations__": dict.fromkeys(fields, str), **fields})
+    first, other = parameters(openml, wide(3)), parameters(openml, wide(3, field_99="other"))
+    assert len(first) == 30
+    assert {"optimizer", "seed", "model.width"} <= first.keys() == other.keys()
+    assert first != other
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda width: adapt(lambda rngs: nnx.Linear(3, width, rngs=rngs)),
+        lambda width: nn.Sequential([cb.serial(nn.Dense(width))]),
+    ],
+)
+def test_what_a_short_repr_leaves_out_tells_set_ups_apart(openml, model):
+    assert parameters(openml, model(4)) == parameters(openml, model(4))
+    assert parameters(openml, model(4)) != parameters(openml, model(5))
 
 
 def test_a_learner_for_the_other_kind_of_task_is_refused(table_task):
