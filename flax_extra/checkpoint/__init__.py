@@ -13,8 +13,7 @@ from flax_extra.checkpoint._reader import Stored as Stored
 from flax_extra.checkpoint._reader import find_stored as find_stored
 from flax_extra.checkpoint._structure import conform as conform
 from flax_extra.checkpoint._writer import CheckpointFileWriter
-from flax_extra.report._console import SummaryLogger
-from flax_extra.report._tensorboard import SummaryWriter
+from flax_extra.report import SummaryLogger, SummaryWriter
 from flax_extra.state import Checkpoint
 
 __all__ = [
