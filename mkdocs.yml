@@ -7,31 +7,50 @@ theme:
   features: [navigation.sections, content.code.copy]
 
 nav:
-  - Tour: index.md
-  - Guides:
+  - Start:
+      - Tour: index.md
+      - coming-from.md
+      - demo.md
+  - Train:
       - training.md
       - data.md
+      - custom-steps.md
+      - fine-tuning.md
       - evaluation.md
-      - checkpoints.md
+      - nnx.md
+  - Watch and keep a run:
       - reporting.md
+      - checkpoints.md
+      - preemption.md
+      - divergence.md
       - stages.md
       - combinators.md
+  - Scale up:
       - devices.md
       - precision.md
       - singd.md
-      - nnx.md
+  - Experiment:
       - cross-validation.md
       - openml.md
       - models.md
       - benchmarking.md
-      - demo.md
-      - coming-from.md
+  - Recipes:
+      - Overview: recipes/index.md
+      - GAN: recipes/gan.md
+      - SAM: recipes/sam.md
+      - VAE: recipes/vae.md
+      - Diffusion: recipes/diffusion.md
+      - Distillation: recipes/distillation.md
+      - Physics-informed loss: recipes/physics.md
+      - Graph network: recipes/graphs.md
+      - Reduce on plateau: recipes/plateau.md
   - Reference:
       - reference/loops.md
       - reference/stages.md
       - reference/optimizers.md
       - reference/data.md
       - reference/experiments.md
+      - reference/types.md
       - checkpoint-format.md
   - About:
       - performance.md
@@ -59,5 +78,8 @@ plugins:
             inherited_members: true
             merge_init_into_class: true
             separate_signature: true
+            show_signature_annotations: true
+            signature_crossrefs: true
+            line_length: 80
             members_order: source
             filters: ["!^_", "^__call__$"]

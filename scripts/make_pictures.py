@@ -45,6 +45,7 @@ def solution(page):
 
 
 PICTURES = {
+    "curves": ("README.md", lambda page: page.plot.figure()),
     "gan": ("docs/recipes/gan.md", scatter),
     "diffusion": ("docs/recipes/diffusion.md", scatter),
     "vae": ("docs/recipes/vae.md", digit_grid),
