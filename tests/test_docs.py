@@ -39,6 +39,7 @@ def test_importing_starts_no_back_end_and_sets_no_option():
         assert os.environ.get("XLA_FLAGS") == environment
         assert not {"matplotlib", "openml", "pandas", "sklearn", "torch"} & set(sys.modules)
         os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=3"
+        jax.config.update("jax_platforms", "cpu")
         print(jax.device_count("cpu"))
     """
     result = run_python(code, *[name for name in MODULES if "openml" not in name])

@@ -65,6 +65,7 @@ def test_dtype_casts_floats_alone_and_a_refused_save_keeps_the_old_file(file):
     assert list(file.parent.iterdir()) == [file]
 
 
+@pytest.mark.devices(2)
 def test_like_gives_its_structure_shardings_and_floating_types(file):
     sharding = NamedSharding(Mesh(np.array(jax.devices()[:2]), ("x",)), PartitionSpec(None, "x"))
     kernel = nn.Partitioned(jax.ShapeDtypeStruct((2, 4), "float32", sharding=sharding), (None, "x"))

@@ -1,6 +1,5 @@
 """Small models, data and a hand-written loop, shared by the tests of the loops."""
 
-import os
 import subprocess
 import sys
 import textwrap
@@ -14,6 +13,7 @@ import optax
 from flax import linen as nn
 
 from flax_extra.training import TrainLoop, TrainTask
+from tests.environment import with_cpu_devices
 
 ROOT = Path(__file__).parent.parent
 KEY = np.zeros(
@@ -109,10 +109,9 @@ def assert_same(found, expected):
 
 def start_python(code, *arguments, n_devices=1, **options):
     """Starts a real process that can import the tests' modules."""
-    environment = os.environ | {
-        "XLA_FLAGS": f"--xla_force_host_platform_device_count={n_devices}",
-        "PYTHONPATH": str(ROOT),
-    }
+    environment = with_cpu_devices(n_devices) | {"PYTHONPATH": str(ROOT)}
+    if n_devices > 1:  # Only a CPU's devices can be emulated.
+        environment["JAX_PLATFORMS"] = "cpu"
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(command, env=environment, **pipes | options)

@@ -3,6 +3,7 @@
 States are recognised by their class's name, which a stored checkpoint keeps without the class.
 """
 
+import contextlib
 import warnings
 
 import jax
@@ -39,9 +40,19 @@ def evaluation_params(optimizer_state: optax.OptState, params: Params) -> Params
             return params
         if kind == "ScheduleFreeState":
             own = {name: trained[name] for name in held}
-            held = optax.contrib.schedule_free_eval_params(state._replace(z=held), own)
+            with _outside_any_mesh():
+                held = optax.contrib.schedule_free_eval_params(state._replace(z=held), own)
         found |= held
-    return with_leaves(params, {name: x.astype(trained[name].dtype) for name, x in found.items()})
+    if others := {name: x for name, x in found.items() if x.dtype != trained[name].dtype}:
+        with _outside_any_mesh():
+            found |= {name: x.astype(trained[name].dtype) for name, x in others.items()}
+    return with_leaves(params, found)
+
+
+def _outside_any_mesh() -> contextlib.AbstractContextManager[object]:
+    """A mesh in scope refuses arrays of another, such as the loop's copy of it with Auto axes."""
+    is_set = not jax.sharding.get_abstract_mesh().empty
+    return jax.set_mesh(None) if is_set else contextlib.nullcontext()
 
 
 def _holds_weights(node: object) -> bool:

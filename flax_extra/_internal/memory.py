@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -33,6 +34,7 @@ def explaining_exhaustion(advice: str, kind: type[Exception] | None = None) -> I
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+        # A loader's client may report a used-up quota with the same code.
+        if not re.search(r"RESOURCE_EXHAUSTED.*(memory|allocat)", str(error), re.I | re.S):
             raise
         raise (kind or type(error))(f"RESOURCE_EXHAUSTED: {advice}") from error

@@ -46,7 +46,8 @@ def measure(
         n_runs: How many times to run each of the two.
         optimizer: Any optax transformation, SINGD included. By default plain SGD.
         precision: A `Policy` or a dtype's name, as for `TrainTask`.
-        devices: A list of devices, how many, or a mesh, to share the batch. By default all.
+        devices: A list of devices, how many, or a mesh, to share the batch. By default all. On a
+            mesh, annotated parameters are split as `TrainLoop` splits them.
 
     Raises:
         ValueError: If the inputs do not fit the model, or the work does not fit the memory.
@@ -58,12 +59,12 @@ def measure(
     (650, 3)
     """
     n_runs = whole_number("n_runs", n_runs)
-    functions, batch, key = modes(model), _as_batch(inputs), jax.random.key(0)
+    functions, batch = modes(model), _as_batch(inputs)
+    with jax.set_mesh(None):  # A key made under Explicit axes would be refused under Auto ones.
+        key = jax.random.key(0)
     forward = Forward(functions.train_apply, as_policy(precision), None, mutable=True)
     placement = Placement(devices, "jit", "batch")
-    placement.traced(
-        lambda: _check_fit(functions, forward, key, batch, placement.devices[0].platform)
-    )
+    placement.first_traced(lambda: _check_fit(functions, forward, key, batch, placement))
 
     def loop_of(apply: Apply, batch: Batch) -> TrainLoop:
         chosen = optax.sgd(1e-3) if optimizer is None else optimizer
@@ -154,7 +155,7 @@ def _as_batch(inputs: PyTree) -> Batch:
 
 
 def _check_fit(
-    functions: Modes, forward: Forward, key: jax.Array, batch: Batch, platform: str
+    functions: Modes, forward: Forward, key: jax.Array, batch: Batch, placement: Placement
 ) -> None:
     """Runs the model on shapes alone, which allocates nothing."""
     with _fit.explaining_misfit(batch):
@@ -164,6 +165,7 @@ def _check_fit(
     params = jax.tree.leaves(variables.get("params"))
     if not (params and _floating(outputs)):
         raise ValueError("the model has no backward pass: it needs parameters and floating outputs")
-    _fit.check_memory(
-        "the model", sum(leaf.size * leaf.dtype.itemsize for leaf in params), platform
-    )
+    n_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in params)
+    if placement.may_split_weights and not placement.is_cpu:  # A CPU's devices share one memory.
+        n_bytes //= len(placement.devices)
+    _fit.check_memory("the model", n_bytes, placement.devices[0].platform)

@@ -17,7 +17,7 @@ from flax_extra._internal.whole_set import WholeSet
 from flax_extra.data import check_iterable
 from flax_extra.evaluation._runner import BatchRunner, joined, placement_for
 from flax_extra.precision import Policy, as_policy
-from flax_extra.sharding import STRATEGIES, Peers
+from flax_extra.sharding import STRATEGIES, Peers, recorded_splits
 from flax_extra.state import Checkpoint, Layout
 from flax_extra.step import (
     SOWN_LOSS,
@@ -159,6 +159,7 @@ class EvalLoop:
             self._runners[placement.layout] = runner
         results = self._runners[placement.layout].results(
             checkpoint.eval_variables,
+            recorded_splits(checkpoint),
             self._task.data,
             self._key,
             checkpoint.step,

@@ -9,7 +9,7 @@ from flax_extra._internal.checks import whole_number
 from flax_extra.data import ArrayData
 from flax_extra.evaluation._runner import BatchRunner, joined, placement_for
 from flax_extra.precision import Policy, as_policy
-from flax_extra.sharding import Peers
+from flax_extra.sharding import Peers, recorded_splits
 from flax_extra.state import Checkpoint
 from flax_extra.step import Forward, check_function
 from flax_extra.typing import Apply, Devices, PyTree, Variables
@@ -57,6 +57,7 @@ def predict(
         )
     variables = weights.eval_variables if isinstance(weights, Checkpoint) else weights
     layout = weights.layout if isinstance(weights, Checkpoint) else None
+    splits = recorded_splits(weights) if isinstance(weights, Checkpoint) else {}
     forward = Forward(apply, as_policy(precision), None, None)
 
     def outputs_of(
@@ -69,7 +70,7 @@ def predict(
     parts = inputs if isinstance(inputs, Iterator) else [inputs]
     batches = (batch for part in parts for batch in ArrayData(part, (), batch_size))
     runner = BatchRunner(outputs_of, placement_for(layout, devices), warn=devices is not None)
-    results = runner.results(variables, batches, jax.random.key(0), 0)
+    results = runner.results(variables, splits, batches, jax.random.key(0), 0)
     if not (found := [outputs for _, outputs in results]):
         raise ValueError("inputs is empty: the iterator gave nothing; it may have been used up")
     return joined(found, "predict")

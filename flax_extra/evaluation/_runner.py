@@ -11,7 +11,7 @@ from flax_extra._internal.compiled import shapes_of, warn_of_many_shapes
 from flax_extra._internal.in_flight import InFlight
 from flax_extra._internal.processes import StopRequest
 from flax_extra.data import Cursor
-from flax_extra.sharding import Peers, Placement
+from flax_extra.sharding import Peers, Placement, Splits
 from flax_extra.state import Layout
 from flax_extra.step import explained
 from flax_extra.typing import Data, Devices, PyTree, Strategy, Variables
@@ -50,6 +50,7 @@ class BatchRunner:
     def results(
         self,
         variables: Variables,
+        splits: Splits,
         data: Data,
         key: jax.Array,
         step: int,
@@ -62,7 +63,7 @@ class BatchRunner:
         """
         placement = self._placement
         variables = {name: value for name, value in variables.items() if name != "losses"}
-        shardings = placement.variable_shardings(variables, variables, warn=self._warn)
+        shardings = placement.variable_shardings(variables, variables, splits, warn=self._warn)
         self._warn = False
         shared = placement.put(variables, shardings), *placement.put((key, np.int32(step)))
         signature = shapes_of(shared), tuple(jax.tree.leaves(shardings))

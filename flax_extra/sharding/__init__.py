@@ -3,5 +3,6 @@
 from flax_extra.sharding._mesh import STRATEGIES
 from flax_extra.sharding._peers import Peers
 from flax_extra.sharding._placement import Placement
+from flax_extra.sharding._rules import Splits, recorded_splits
 
-__all__ = ["STRATEGIES", "Peers", "Placement"]
+__all__ = ["STRATEGIES", "Peers", "Placement", "Splits", "recorded_splits"]

@@ -31,6 +31,11 @@ def resolve(
     if name == "batch" and name not in devices.axis_names:
         name = devices.axis_names[0]
     axes = _as_tuple(name)
+    if not axes or len(set(axes)) < len(axes):
+        raise ValueError(
+            f"axis_name must name distinct axes of the mesh, but got {name!r}: "
+            f"choose among {devices.axis_names}"
+        )
     for axis in axes:
         one_of("axis_name", axis, devices.axis_names)
     if strategy == "pmap" and (others := [a for a in devices.axis_names if a not in axes]):

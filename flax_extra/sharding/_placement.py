@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import re
 import warnings
@@ -46,6 +47,10 @@ class Placement:
         return bool(self.devices[0].platform == "cpu")
 
     @property
+    def may_split_weights(self) -> bool:
+        return len(self.devices) > 1 and (self._is_users_mesh or self.layout.strategy == "fsdp")
+
+    @property
     def replicated(self) -> Sharding:
         return self._sharding(())
 
@@ -63,11 +68,18 @@ class Placement:
             yield
 
     def traced(self, trace: Callable[[], T]) -> T:
-        """Calls `trace` in scope. Flax raises for an axis that the mesh lacks, so that is added."""
+        """Calls `trace` in scope."""
+        with self.scope():
+            return trace()
+
+    def first_traced(self, trace: Callable[[], T]) -> T:
+        """Calls `trace` in scope, adding to the mesh each axis that Flax finds missing.
+
+        Arrays that were placed before this, `trace`'s own included, must then be `moved`.
+        """
         while True:
             try:
-                with self.scope():
-                    return trace()
+                return self.traced(trace)
             except ValueError as error:
                 found = re.search(r"Resource axis: (\w+) of .* is not found in mesh", str(error))
                 if not (found and self._add_axis(found[1])):
@@ -77,27 +89,32 @@ class Placement:
         """Traces a program in scope, and compiles it unless an identical one was compiled."""
         return executable(self.traced(lambda: trace().lower()), self.devices)
 
+    def splits(self, variables: Variables, given: Variables) -> _rules.Splits:
+        """Returns the splits that the variables ask for, on this mesh or any other."""
+        requests = self._requests(variables, given, {})
+        return {name: list(map(list, split)) for name, (split, _) in requests.items() if any(split)}
+
     def variable_shardings(
-        self, variables: Variables, given: Variables, *, warn: bool = True
+        self, variables: Variables, given: Variables, recorded: _rules.Splits, *, warn: bool = True
     ) -> Variables:
         """Returns each leaf's sharding: the one that it has, its annotation's or the strategy's.
 
         Args:
             variables: A model's variables, or their shapes. "fsdp" splits only the parameters.
             given: Arrays under the same paths, whose shardings on the user's mesh are kept.
+            recorded: The splits of a checkpoint's run, for the leaves that have no annotation.
             warn: Whether to warn of annotations that cannot be followed.
         """
         with self.scope():
-            annotations = list(_rules.annotations(variables, self._axis_sizes))
-        for axis in (axis for split in annotations for axes in split for axis in axes):
-            self._add_axis(axis)
-        placed = by_name(given) if self._is_users_mesh else {}
+            annotations = list(_rules.annotations(variables))
+        for split, is_optional in annotations:
+            for axis in () if is_optional else itertools.chain(*split):
+                self._add_axis(axis)
+        requests = self._requests(variables, given, recorded)
         shardings, faults = [], []
-        for (name, leaf), asked in zip(by_name(variables).items(), annotations, strict=True):
-            split = _rules.existing(placed.get(name), self._mesh)
-            if split is None:
-                split, reasons = _rules.fitted(asked, np.shape(leaf), self._axis_sizes)
-                faults += [f"{name} {reason}" for reason in reasons]
+        for name, leaf in by_name(variables).items():
+            split, reasons = _rules.fitted(requests[name], np.shape(leaf), self._axis_sizes)
+            faults += [f"{name} {reason}" for reason in reasons]
             is_param = name.partition("/")[0] == "params"
             shardings.append(self._sharding(self._by_strategy(split, leaf) if is_param else split))
         if faults and warn and len(self.devices) > 1:
@@ -145,6 +162,13 @@ class Placement:
         with self.scope():
             placed: T = jax.tree.map(_put, tree, shardings)
         return placed
+
+    def moved(self, tree: T) -> T:
+        """Places arrays as they are, but on the mesh with any axes that it has gained since."""
+        if not self._is_users_mesh:
+            return tree
+        shardings = jax.tree.map(lambda leaf: NamedSharding(self._mesh, leaf.sharding.spec), tree)
+        return self.put(tree, shardings)
 
     def put_copy(self, leaf: jax.typing.ArrayLike, sharding: Sharding) -> jax.Array:
         """Places an array in buffers of its own, which `device_put` does not promise."""
@@ -202,6 +226,19 @@ class Placement:
         kept: jax.Array = jax.lax.with_sharding_constraint(array, self.by_rows(axis))
         return kept
 
+    def _requests(
+        self, variables: Variables, given: Variables, recorded: _rules.Splits
+    ) -> dict[str, _rules.Request]:
+        with self.scope():
+            requests = dict(zip(by_name(variables), _rules.annotations(variables), strict=True))
+        for name, (split, _) in requests.items():
+            if not any(split) and len(noted := recorded.get(name, split)) == len(split):
+                requests[name] = _rules.Request(tuple(map(tuple, noted)), is_optional=True)
+        for name, leaf in by_name(given).items() if self._is_users_mesh else ():
+            if name in requests and (existing := _rules.existing(leaf, self._mesh)):
+                requests[name] = _rules.Request(existing, is_optional=True)
+        return requests
+
     def _add_axis(self, axis: str) -> bool:
         """Gives the mesh in scope an axis of size one, and tells whether it lacked it."""
         if not self._is_users_mesh or axis in self._mesh.shape:
@@ -212,7 +249,7 @@ class Placement:
     def _by_strategy(self, split: _rules.Split, leaf: jax.Array) -> _rules.Split:
         if self.layout.strategy != "fsdp":
             return split
-        return _rules.split_further(split, np.shape(leaf), self._batch_axes, self._n_batch_parts)
+        return _rules.split_further(split, np.shape(leaf), self._batch_axes, self._axis_sizes)
 
     def _sharding(self, split: _rules.Split) -> Sharding:
         return _sharding(self._mesh, split, self.is_single_device)

@@ -1,7 +1,8 @@
 """Decides along which mesh axes each dimension of a weight is split."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -10,11 +11,29 @@ from flax.linen import spmd
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from flax_extra._internal.annotations import OptionalPartitioned
+from flax_extra._internal.origin import origin_of
 from flax_extra._internal.trees import leaves
+from flax_extra.state import Checkpoint
 from flax_extra.typing import PyTree
 
 Split = tuple[tuple[str, ...], ...]
 """For each dimension of an array, the mesh axes that it is split along."""
+
+Splits = Mapping[str, Sequence[Sequence[str]]]
+"""The splits that a run asked for, under the variables' paths, as a checkpoint stores them."""
+
+
+class Request(NamedTuple):
+    """A split to follow. If it is optional, it may name axes that the mesh lacks."""
+
+    split: Split
+    is_optional: bool = False
+
+
+def recorded_splits(checkpoint: Checkpoint) -> Splits:
+    """Returns the splits of a checkpoint's run. Its arrays lose their annotations when stored."""
+    splits: Splits = origin_of(checkpoint).loop_state.get("splits") or {}
+    return splits
 
 
 def as_split(spec: PartitionSpec, rank: int) -> Split:
@@ -31,17 +50,16 @@ def as_spec(split: Split) -> PartitionSpec:
     return PartitionSpec(*entries)
 
 
-def annotations(tree: PyTree, axes: Collection[str]) -> Iterator[Split]:
-    """Yields what each leaf's annotation asks for, in the order of the leaves, given the `axes`."""
+def annotations(tree: PyTree) -> Iterator[Request]:
+    """Yields what each leaf's annotation asks for, in the order of the leaves."""
     for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, nn.Partitioned)):
         spec = PartitionSpec()
         if isinstance(node, nn.LogicallyPartitioned):
             spec = spmd.logical_to_mesh_axes(node.names, node.rules) or spec
-        elif isinstance(node, OptionalPartitioned):
-            spec = PartitionSpec(*[name if name in axes else None for name in node.names])
         elif isinstance(node, nn.Partitioned):
             spec = node.get_partition_spec()
-        yield from (as_split(spec, np.ndim(leaf)) for leaf in jax.tree.leaves(node))
+        for leaf in jax.tree.leaves(node):
+            yield Request(as_split(spec, np.ndim(leaf)), isinstance(node, OptionalPartitioned))
 
 
 def existing(leaf: object, mesh: Mesh) -> Split | None:
@@ -56,12 +74,13 @@ def existing(leaf: object, mesh: Mesh) -> Split | None:
 
 
 def fitted(
-    split: Split, shape: tuple[int, ...], sizes: Mapping[str, int]
+    request: Request, shape: tuple[int, ...], sizes: Mapping[str, int]
 ) -> tuple[Split, list[str]]:
     """Returns an annotation without the axes that cannot be used, and the reason for each."""
     kept, faults = [], []
-    for axes, length in zip(split, shape, strict=True):
-        faults += [f"names the axis {a!r}, which is not in use" for a in axes if a not in sizes]
+    for axes, length in zip(request.split, shape, strict=True):
+        if not request.is_optional:
+            faults += [f"names the axis {a!r}, which is not in use" for a in axes if a not in sizes]
         known = tuple(axis for axis in axes if axis in sizes)
         n_parts = math.prod(sizes[axis] for axis in known)
         if length % n_parts:
@@ -72,13 +91,16 @@ def fitted(
 
 
 def split_further(
-    split: Split, shape: tuple[int, ...], axes: tuple[str, ...], n_parts: int
+    split: Split, shape: tuple[int, ...], axes: tuple[str, ...], sizes: Mapping[str, int]
 ) -> Split:
     """Splits the longest dimension that is still whole, and that divides, along `axes`."""
     if any(axis in axes for used in split for axis in used):
         return split
-    free = [i for i, length in enumerate(shape) if length and not (split[i] or length % n_parts)]
-    chosen = max(free, key=shape.__getitem__, default=None)
+    n_parts = math.prod(sizes[axis] for axis in axes)
+    whole = [i for i, used in enumerate(split) if all(sizes.get(axis, 1) == 1 for axis in used)]
+    free = [i for i in whole if shape[i] and shape[i] % n_parts == 0]
+    # A dimension that is annotated with an axis of size one is whole too, but comes last.
+    chosen = max(free, key=lambda i: (not split[i], shape[i]), default=None)
     return tuple(axes if i == chosen else used for i, used in enumerate(split))
 
 

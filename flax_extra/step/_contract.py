@@ -82,21 +82,23 @@ def strongly_typed(array: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
     return array if is_key else jax.lax.convert_element_type(array, dtype)
 
 
-def global_norm(tree: PyTree) -> jax.Array:
+def global_norm(tree: PyTree, *, sharded: bool = False) -> jax.Array:
     """Returns the L2 norm over all leaves, summed in at least single precision."""
-    squares = (jnp.sum((part * part.conj()).real) for part in _few_arrays(tree))
+    squares = (jnp.sum((part * part.conj()).real) for part in _few_arrays(tree, sharded))
     return jnp.sqrt(sum(squares, jnp.zeros(())))
 
 
-def all_finite(tree: PyTree) -> jax.Array:
+def all_finite(tree: PyTree, *, sharded: bool = False) -> jax.Array:
     """Returns whether no leaf holds NaN or infinity."""
-    return jnp.array([jnp.isfinite(part).all() for part in _few_arrays(tree)], bool).all()
+    return jnp.array([jnp.isfinite(part).all() for part in _few_arrays(tree, sharded)], bool).all()
 
 
-def _few_arrays(tree: PyTree) -> list[jax.Array]:
+def _few_arrays(tree: PyTree, sharded: bool) -> list[jax.Array]:
     """Returns the floating-point leaves in at least single precision, the small ones joined."""
     floats = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
     wide = [leaf.astype(jnp.float32) if leaf.itemsize < 4 else leaf for leaf in floats]
+    if sharded:  # Joining them would send their shards to every device.
+        return wide
     small = [leaf.ravel() for leaf in wide if leaf.size <= _SMALL_LEAF]
     large = [leaf for leaf in wide if leaf.size > _SMALL_LEAF]
     return [*large, jnp.concatenate(small)] if small else large

@@ -116,7 +116,8 @@ class DefaultStep:
         if found.written and skipped is not None:
             new = new._replace(params=optax.tree.where(skipped, state.params, new.params))
         extras = {} if skipped is None else {SKIPPED: skipped}
-        return new, found.scores.adding({GRADIENTS_NORM: global_norm(true_grads), **extras})
+        norm = global_norm(true_grads, sharded=self._placement.may_split_weights)
+        return new, found.scores.adding({GRADIENTS_NORM: norm, **extras})
 
     def _undone_if_bad(
         self, old: TrainState, new: TrainState, loss: jax.Array, grads: Params
@@ -130,7 +131,8 @@ class DefaultStep:
             return new, skipped
         # Gradients that overflow are the loss scale's business: it must get to lower the scale.
         is_scaled = find_loss_scale(old.optimizer_state) is not None
-        is_bad = ~all_finite(loss if is_scaled else (loss, grads))
+        watched = loss if is_scaled else (loss, grads)
+        is_bad = ~all_finite(watched, sharded=self._placement.may_split_weights)
         return optax.tree.where(is_bad, old, new), is_bad if skipped is None else is_bad | skipped
 
 

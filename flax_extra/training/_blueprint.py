@@ -11,7 +11,7 @@ from jax.sharding import Sharding
 
 from flax_extra._internal.origin import origin_of
 from flax_extra._internal.trees import by_name
-from flax_extra.sharding import Placement
+from flax_extra.sharding import Placement, Splits
 from flax_extra.state import Checkpoint, TrainState
 from flax_extra.step import Frozen
 from flax_extra.typing import PyTree, Variables
@@ -41,10 +41,10 @@ class Blueprint(NamedTuple):
     placement: Placement
 
     @classmethod
-    def of(cls, shapes: Arrays, placement: Placement, given: Variables) -> Self:
+    def of(cls, shapes: Arrays, placement: Placement, given: Variables, recorded: Splits) -> Self:
         """Chooses each array's sharding. Those of `given` are kept, where they suit the mesh."""
         state, frozen = shapes
-        by_path = by_name(placement.variable_shardings(shapes.variables, given))
+        by_path = by_name(placement.variable_shardings(shapes.variables, given, recorded))
         params = _picked(state.params, by_path, "params/")
         shardings = Arrays(
             TrainState(

@@ -15,6 +15,7 @@ from flax.core.scope import Filter
 from flax_extra._internal.batch import Batch, arguments
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.in_flight import InFlight
+from flax_extra._internal.memory import explaining_exhaustion
 from flax_extra._internal.origin import Loan, Origin, Work, with_origin
 from flax_extra._internal.processes import gather_bytes
 from flax_extra.checkpoint import Reader
@@ -36,7 +37,7 @@ from flax_extra.step import (
 )
 from flax_extra.training._blueprint import Arrays
 from flax_extra.training._hyperparameters import Hyperparameters
-from flax_extra.training._messages import announce, model_summary
+from flax_extra.training._messages import announce, model_summary, no_room
 from flax_extra.training._resume import LoopState, has_stopped_early
 from flax_extra.training._runner import Dispatch, Runner
 from flax_extra.training._start import Source, Starter, adopted, look_up
@@ -277,7 +278,7 @@ class TrainLoop:
         indices = list(hyperparameters.constants.values())
         script = hyperparameters.values(starter.fresh_optimizer_leaves(indices) if indices else [])
         bits = np.asarray(jax.random.key_data(key)).tolist()
-        self._script = LoopState(bits, script)
+        self._script = LoopState(bits, script, splits=starter.splits or None)
         if checkpoint is None:
             checkpoint = Checkpoint(0)
         else:
@@ -344,7 +345,7 @@ class TrainLoop:
         """Trains up to step `due`. Returns `None` at the end, or exits after SIGTERM."""
         stopper, checkpoint = self._stopper, None
         if not stopper.is_delivered:
-            with stopper.holding_interrupts():
+            with stopper.holding_interrupts(), explaining_exhaustion(no_room(self._donates)):
                 checkpoint = self._unfinished_checkpoint() or self._next_checkpoint(due)
         if checkpoint is None and (stopper.is_delivered or stopper.requested):
             stopper.is_delivered = False

@@ -23,3 +23,14 @@ def model_summary(params: Params, seconds: float) -> str:
 def announce(message: str, *, to_stdout: bool) -> None:
     if jax.process_index() == 0:
         print(message, file=sys.stdout if to_stdout else sys.stderr, flush=True)
+
+
+def no_room(donates: bool) -> str:
+    """Advises on running out of device memory, at a checkpoint or in the steps beside one."""
+    others = 'split the state with strategy="fsdp", or the batch with n_micro_batches'
+    if donates:
+        return f"the devices have run out of memory: {others}"
+    return (
+        "the devices have run out of memory, and each checkpoint is a copy of the state: pass "
+        f"donate_checkpoints=True to TrainLoop, so that they hold the state only once, or {others}"
+    )

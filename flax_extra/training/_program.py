@@ -132,7 +132,8 @@ class Program:
         )
         self._columns = Columns(scores.names, LOSS in scores.weighted)
         tick = np.arange(len(clock)) == 0
-        return jax.tree.leaves(state), clock + tick, as_record(scores, all_finite(state.params))
+        is_finite = all_finite(state.params, sharded=self._placement.may_split_weights)
+        return jax.tree.leaves(state), clock + tick, as_record(scores, is_finite)
 
     def _train_steps(
         self, leaves: Leaves, clock: jax.Array, frozen: Leaves, work: tuple[Batch, jax.Array]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Self
 
 from flax_extra._internal.origin import origin_of
+from flax_extra.sharding import Splits
 from flax_extra.state import Checkpoint
 
 _STOPPED = "stopped/"
@@ -18,6 +19,7 @@ class LoopState(NamedTuple):
         is_due: Whether an undisturbed run has a checkpoint at this step too.
         totals: The metric totals of an interval that preemption has cut in two.
         n_strikes: The steps skipped in a row that count toward `skip_non_finite`.
+        splits: The mesh axes that each annotated or sharded variable asked to be split along.
     """
 
     key: list[int] | None = None
@@ -25,6 +27,7 @@ class LoopState(NamedTuple):
     is_due: bool = False
     totals: dict[str, list[float]] | None = None
     n_strikes: int = 0
+    splits: Splits | None = None
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:

@@ -13,7 +13,6 @@ import numpy as np
 from flax_extra._internal.batch import Batch
 from flax_extra._internal.compiled import shapes_of
 from flax_extra._internal.in_flight import InFlight
-from flax_extra._internal.memory import explaining_exhaustion
 from flax_extra.data import Fetched
 from flax_extra.optimizer import LossScaleState, raise_if_stuck
 from flax_extra.state import TrainState
@@ -30,10 +29,6 @@ OnStep = Callable[[int, int, float, dict[str, float]], object]
 
 # How often records are read, which is how long a divergence can go unnoticed.
 _READ_SECONDS = 0.05
-_NO_ROOM_FOR_A_COPY = (
-    "there is no room on the devices for a checkpoint's copy of the state: pass "
-    "donate_checkpoints=True to TrainLoop, so that they hold the state only once"
-)
 
 
 class Runner:
@@ -141,8 +136,7 @@ class Runner:
 
     def snapshot(self, *, copy: bool) -> tuple[Arrays, float]:
         """Returns the arrays, or a copy of them, and the norm of the weights."""
-        with explaining_exhaustion(_NO_ROOM_FOR_A_COPY):
-            snapshot = jax.block_until_ready(self._program.snapshot(self._leaves, copy=copy))
+        snapshot = jax.block_until_ready(self._program.snapshot(self._leaves, copy=copy))
         if not (is_sound := np.asarray(snapshot.is_sound)).all():
             name = self._program.leaf_name(int(is_sound.argmin()))
             self._raise(Fault(self.step, f"{name} is non-finite at step {self.step}"))

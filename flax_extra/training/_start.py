@@ -10,7 +10,7 @@ from flax import linen as nn
 from flax_extra.checkpoint import Reader, Stored, conform, find_stored
 from flax_extra.precision import allowing_fused_attention
 from flax_extra.random import into_collection
-from flax_extra.sharding import Placement
+from flax_extra.sharding import Placement, Splits, recorded_splits
 from flax_extra.state import Checkpoint
 from flax_extra.step import Streams, TaskStep, explained, strongly_typed
 from flax_extra.training._blueprint import Arrays, Blueprint
@@ -56,6 +56,7 @@ class Starter:
 
     Attributes:
         blueprint: The shapes and shardings of the state.
+        splits: The splits that the variables ask for, which each checkpoint records.
     """
 
     def __init__(
@@ -70,17 +71,23 @@ class Starter:
         self._source, self._step, self._placement = source, step, placement
         self._streams, self._key, self._inputs = streams, placement.put(key), inputs
         target = source.target
+        recorded: Splits = {}
         if source.checkpoint is not None and (
             target is None or (callable(target) and inputs is None)
         ):
-            target = source.checkpoint.variables
+            target, recorded = source.checkpoint.variables, recorded_splits(source.checkpoint)
         self._init = target if callable(target) else None
         self._given: Variables = {} if target is None or callable(target) else target
         self._build = jax.jit(self._initial_arrays, inline=True)  # It keeps the trace for later.
-        shapes = placement.traced(
-            lambda: jax.eval_shape(self._build, _abstract(self._given), self._key, inputs)
+        given = _abstract(self._given)
+        shapes = placement.first_traced(
+            lambda: jax.eval_shape(self._build, given, *placement.moved((self._key, inputs)))
         )
-        self.blueprint = Blueprint.of(shapes, placement, self._given)
+        self.blueprint = Blueprint.of(shapes, placement, self._given, recorded)
+        self._key, self._inputs = placement.moved((self._key, inputs))
+        # How an earlier loop's strategy split a checkpoint's arrays is not the model's request.
+        placed = self._given if self._given is source.target else {}
+        self.splits = {**recorded, **placement.splits(shapes.variables, placed)}
         step.review(shapes.state)
 
     def arrays(self) -> Arrays:

@@ -20,6 +20,7 @@ from flax_extra.checkpoint import (
 from flax_extra.training import TrainTask
 from tests.checkpoint.job import MODEL, TASK, loop, reader, train
 from tests.checkpoint.samples import bits, contents, damage_arrays
+from tests.environment import with_cpu_devices
 from tests.toys import (
     LINEAR,
     ROOT,
@@ -74,7 +75,7 @@ def test_a_new_process_resumes_from_any_checkpoint_bit_for_bit(tmp_path, uninter
 
 @pytest.mark.slow
 def test_kill_9_at_random_moments(monkeypatch, capsys):
-    monkeypatch.setenv("XLA_FLAGS", "")
+    monkeypatch.setenv("XLA_FLAGS", with_cpu_devices(None)["XLA_FLAGS"])
     monkeypatch.setattr(sys, "argv", ["kill_resume.py", "--kills", "3"])
     runpy.run_path(str(ROOT / "benchmarks" / "kill_resume.py"), run_name="__main__")
     assert "exact at step" in capsys.readouterr().out

@@ -52,6 +52,7 @@ def measured(monkeypatch):
     return run
 
 
+@pytest.mark.devices(2)
 def test_json_for_a_model_of_ones_own(capsys):
     options = "--input-shape 2x4 --batch-size 6 --runs 2 --devices 2 --optimizer adam --json"
     assert main(["bench", "own_models:linear", *options.split()]) == 0

@@ -36,6 +36,7 @@ def write_idx(folder, part, images, labels, pack=bytes, suffix=""):
     (folder / f"{part}-labels-idx1-ubyte{suffix}").write_bytes(pack(idx_bytes(labels)))
 
 
+@pytest.mark.devices(2)
 def test_idx_files_with_singd_in_float16_on_two_emulated_devices(tmp_path):
     images, labels = digits()
     images, labels = (images[..., 0] * 255).astype(np.uint8), labels.astype(np.uint8)

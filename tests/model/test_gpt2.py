@@ -122,6 +122,7 @@ def loss(variables, tokens, model=MODEL):
 
 
 @pytest.mark.slow
+@pytest.mark.devices(4)
 def test_annotations_split_heads_and_mlps_and_are_harmless_without_their_axis(variables):
     gradient = jax.jit(jax.grad(loss))
     wanted = gradient(variables, TOKENS)

@@ -79,6 +79,7 @@ def test_pooling_passes_nan_on():
 
 
 @pytest.mark.parametrize("strategy", ["jit", "shard_map"])
+@pytest.mark.devices(2)
 def test_gradients_on_two_devices(variables, stock_gradient, strategy):
     found = compare.gradient_on_devices(loss_of(Layers(True).apply), strategy, variables, IMAGES)
     compare.assert_close(found, stock_gradient)

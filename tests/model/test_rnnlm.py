@@ -75,6 +75,7 @@ def test_a_token_outside_the_vocabulary_gives_nan_in_training_too(variables):
 
 
 @pytest.mark.parametrize("strategy", ["jit", "shard_map"])
+@pytest.mark.devices(2)
 def test_gradients_on_two_devices(variables, stock_gradient, strategy):
     found = compare.gradient_on_devices(loss, strategy, variables, TOKENS)
     compare.assert_close(found, stock_gradient)

@@ -75,6 +75,7 @@ def test_remat_changes_no_step_between_refreshes():
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plain", "scan"])
 @pytest.mark.parametrize("mapping", ["jit", "shard_map"])
+@pytest.mark.devices(2)
 def test_devices_exchange_statistics_only_on_a_refresh(mapping, kind):
     (loss_fn, params), optimizer = problem(kind), singd(0.5, update_every=2, lr_cov=0.3)
     mesh, whole = Mesh(np.array(jax.devices()[:2]), "batch"), PartitionSpec()

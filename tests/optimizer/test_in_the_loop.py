@@ -26,8 +26,7 @@ def cross_entropy(logits, labels):
 
 
 def loop(init, task, n_devices=1, **options):
-    devices = jax.devices()[:n_devices]
-    return TrainLoop(init, task, jax.random.key(0), devices=devices, stdout=False, **options)
+    return TrainLoop(init, task, jax.random.key(0), devices=n_devices, stdout=False, **options)
 
 
 def padded_cross_entropy(logits, labels):

@@ -36,6 +36,7 @@ def test_train_loop(name):
     assert_close(last.model_params, case.params("final"))
 
 
+@pytest.mark.devices(2)
 def test_own_loop_on_a_mesh_with_explicit_axes():
     case = Case("cnn_dense")
     optimizer = singd(**case.options)
@@ -49,6 +50,7 @@ def test_own_loop_on_a_mesh_with_explicit_axes():
 @pytest.mark.parametrize(
     ("name", "mapping"), [("mlp_summed_loss", "pmap"), ("cnn_reduce", "shard_map")]
 )
+@pytest.mark.devices(2)
 def test_own_loop_on_several_devices_with_a_loss_scale(name, mapping):
     case = Case(name)
     optimizer = static_loss_scale(singd(**case.options), 1000.0)

@@ -101,6 +101,7 @@ def test_the_loss_is_traced_once_and_its_aux_comes_back():
     assert_close((loss, grads), jax.value_and_grad(layer_loss)(LAYER, X), 1e-6)
 
 
+@pytest.mark.devices(2)
 def test_the_weight_of_a_pair_is_the_number_of_terms(float64):
     x, mask = X.astype(float).reshape(2, 4, 3), np.array([[1, 1, 1, 0], [1, 0, 0, 0]])[..., None]
     params, options = {"kernel": x[0, :3, :2]}, {"loss_average": "batch+sequence", "lr_cov": 0.5}

@@ -29,6 +29,7 @@ def outcome(checkpoint):
     return checkpoint.variables, checkpoint.optimizer_state, metrics
 
 
+@pytest.mark.devices(4)
 def test_jit_and_fsdp_equal_one_device_with_batch_norm_and_dropout():
     model, optimizer = Net(dropout=0.3, batch_norm=True), optax.sgd(0.1, momentum=0.9)
     one = outcome(last(make_loop(model, UNEVEN, optimizer=optimizer)))

@@ -156,13 +156,16 @@ def test_a_wrong_or_changed_trainable_is_explained(tmp_path):
         train("*lora_*", 1)
     stored = store(tmp_path, train("bias", 1))
     for other in ("kernel", None):
-        with pytest.raises(ValueError, match=r"trainable.*unfreeze in stages.*reader\.variables\(\)"):
+        with pytest.raises(
+            ValueError, match=r"trainable.*unfreeze in stages.*reader\.variables\(\)"
+        ):
             train(other, 2, CheckpointFileReader(tmp_path, target=LINEAR.init))
     unfrozen = train(None, 1, CheckpointFileReader(tmp_path).variables())
     assert not np.array_equal(unfrozen.model_params["kernel"], stored.model_params["kernel"])
 
 
 @pytest.mark.slow
+@pytest.mark.devices(4)
 def test_gpt2s_adapters_train_alike_on_any_devices_with_no_warning():
     variables = random_variables(GPT2, TOKENS)
 
