@@ -46,7 +46,7 @@ class Reader:
         self._has_ended = False
         self._ahead: Batch | None = None
         self._error: BaseException | None = None
-        self._quick: Iterator[PyTree] | None = None  # The iterator, while `take` needs no checks.
+        self._quick: Iterator[PyTree] | None = None  # The iterator, if `take` only has to count.
 
         self._snapshot: Snapshot | None = None
         self._first_snapshot: Snapshot | None = None
@@ -68,7 +68,19 @@ class Reader:
 
     def take(self, number: int, may_restart: bool) -> Fetched | None:
         """Returns the next batch, or `None` if the data has run out or SIGTERM cut it off."""
-        if self._quick is not None and (raw := next(self._quick, _END)) is not _END:
+        raw = _END
+        if self._quick is not None and self._loader.is_in_memory:
+            raw = next(self._quick, _END)
+        elif self._quick is not None:
+            try:
+                raw = interruptibly(next, self._quick, _END)
+            except (Interrupted, Exception) as failure:
+                self._quick = None
+                if not self._is_cut_off(failure):
+                    raise
+                return None
+            self._has_ended = raw is _END
+        if raw is not _END:
             self._n_used += 1
             self._n_used_in_epoch += 1
             batch = as_batch(raw, number)
@@ -81,7 +93,8 @@ class Reader:
         if ahead is not None:
             self._count(0 if error else ahead.n_rows)
             self._target = None
-            self._quick = self._iterator if self._loader.is_in_memory else None
+            if self._loader.is_in_memory or not self._loader.has_state(self._iterator):
+                self._quick = self._iterator
         if error is not None:
             raise error
         return None if ahead is None else Fetched(ahead, self._epoch)
@@ -190,17 +203,20 @@ class Reader:
         """Runs what may wait for the loader, and holds its error unless SIGTERM is the cause."""
         try:
             interruptibly(action, *arguments)
-            return
-        except Interrupted:
-            pass
-        except (Exception, KeyboardInterrupt) as error:
+        except (Interrupted, Exception, KeyboardInterrupt) as error:
+            if not self._is_cut_off(error):
+                self._error = error
+
+    def _is_cut_off(self, error: BaseException) -> bool:
+        """Whether SIGTERM caused `error`. If so, the iterator is no longer relied on."""
+        if not isinstance(error, Interrupted):
             is_ours = self._loader.is_in_memory or isinstance(error, KeyboardInterrupt)
             if is_ours or not is_stop_coming(self._stop):
-                self._error = error
-                return
+                return False
         self._is_at_counts = False
         if not self._loader.is_one_shot:  # In case the script catches the exit and goes on.
             self._plan_to_reopen(self.position(exact=False))
+        return True
 
     def _raise_held_error(self) -> None:
         if self._error is not None:

@@ -348,7 +348,9 @@ def test_a_state_dict_that_cannot_be_stored_warns_once_and_is_advanced():
         assert Run(Pickled(), stored).rows(1) == [8, 9, 10, 11]
 
 
-@pytest.mark.parametrize(("data", "most"), [(cut(1), 3), (ArrayData(IDS, IDS, 1), 4)])
+@pytest.mark.parametrize(
+    ("data", "most"), [(cut(1), 3), (ArrayData(IDS, IDS, 1), 4), (generator(), 5)]
+)
 def test_a_plain_batch_takes_few_python_calls(data, most):
     run, events = Run(data), []
     run.take(2)
