@@ -8,6 +8,9 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from flax_extra.model import load_gpt2
+from flax_extra.weights import load_weights
+from tests.model.tiny_gpt2 import TEXT, write_tiny_gpt2
 from tests.toys import ROOT
 
 NOTEBOOKS = ROOT / "notebooks"
@@ -76,3 +79,23 @@ def test_cross_validation(execute):
     n_wrong = re.search(r"(\d+) of 1797 are wrong", printed(outputs))[1]
     assert int(n_wrong) < 0.05 * 1797
     assert any("image/png" in output.get("data", {}) for output in outputs[2])  # The live curves.
+
+
+@pytest.mark.slow
+def test_finetune(execute, tmp_path):
+    write_tiny_gpt2(tmp_path / "tiny")
+    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
+    notebook = read("finetune")
+    settings = next(cell for cell in notebook.cells if cell.cell_type == "code")
+    settings.source += "\nMODEL, TEXT_FILE = 'tiny', 'text.txt'"
+    text = printed(execute(notebook))
+    before, after = map(float, re.findall(r"Held-out perplexity: (\S+)", text))
+    assert after < 0.99 * before
+    assert "learning_rate" in text
+    assert "terms_per_second" in text
+    out = tmp_path / "runs/finetune-notebook"
+    assert set(load_weights(out / "adapter.safetensors")["block_0"]["attention"]) == {
+        "lora_a",
+        "lora_b",
+    }
+    assert load_gpt2(out / "merged")[0].n_layers == 1
