@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax_extra._internal.batch import Batch
 from flax_extra._internal.jaxpr.core import canonical_convolutions
 from flax_extra._internal.trees import by_name
-from flax_extra.optimizer import Curvature, value_and_grad, weigh
+from flax_extra.optimizer import Curvature, pooled_value_and_grad, weigh
 from flax_extra.sharding import Peers, Placement
 from flax_extra.state import TrainState
 from flax_extra.step._apply import Forward
@@ -107,7 +107,12 @@ class BatchGradients:
             variables = {"params": self._whole(params), **state.model_state, **scales}
             return self._loss(variables, params, peers.own_key(key), rows, peers)
 
-        differentiate = value_and_grad(loss_of, state.optimizer_state, has_aux=True)
+        def pool(curvature: Curvature, aux: PyTree) -> Curvature | None:
+            *_, weight, _ = aux
+            total = peers.sum(curvature if weight is None else _cleared_if_empty(curvature, weight))
+            return weigh(total, 1 / peers.size) if self._is_mean and peers.size > 1 else total
+
+        differentiate = pooled_value_and_grad(loss_of, state.optimizer_state, pool)
         inputs = {**state.params, **overwritten} if overwritten else state.params
         (_, (model_state, written, weight, scores)), grads, curvature = differentiate(inputs)
         if overwritten:
@@ -115,11 +120,8 @@ class BatchGradients:
             grads = jax.tree.unflatten(jax.tree.structure(state.params), jax.tree.leaves(grads))
             model_state = {**model_state, **peers.max(scales)}
         if weight is not None:
-            grads, curvature = _cleared_if_empty((grads, curvature), weight)
-        if not self._is_mean:
-            grads, curvature = peers.sum((grads, curvature))
-        elif peers.size > 1:
-            grads, curvature = peers.mean(grads), weigh(peers.sum(curvature), 1 / peers.size)
+            grads = _cleared_if_empty(grads, weight)
+        grads = peers.mean(grads) if self._is_mean else peers.sum(grads)
         model_state = _like(state.model_state, model_state)
         model_state = same_types(state.model_state, model_state, peers.agree)
         scores = scores.across(peers, self._summed(scores))

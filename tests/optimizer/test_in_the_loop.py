@@ -1,5 +1,6 @@
 """SINGD, loss scaling, mixed precision and micro-batches together, through `TrainLoop`."""
 
+import dataclasses
 import functools
 
 import flax.linen as nn
@@ -8,13 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.sharding import Mesh
 
+from flax_extra._internal.trees import by_name
 from flax_extra.checkpoint import CheckpointFileReader, CheckpointFileWriter
 from flax_extra.data import ArrayData, digits
-from flax_extra.model import RNNLM, SmallCNN
-from flax_extra.optimizer import dynamic_loss_scale, label_by_layer, singd, static_loss_scale
-from flax_extra.training import TrainLoop, TrainTask
-from tests.equations import product_types
+from flax_extra.model import GPT2, RNNLM, SmallCNN
+from flax_extra.optimizer import (
+    auto_singd,
+    average_weights,
+    dynamic_loss_scale,
+    label_by_layer,
+    singd,
+    static_loss_scale,
+)
+from flax_extra.training import TrainLoop, TrainTask, objective
+from flax_extra.training._program import Program
+from tests.equations import equations, product_types
 from tests.optimizer.cases import assert_close, assert_identical, random_params, train
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -45,7 +56,10 @@ SETUPS = {
     "sgd, weighted": (optax.sgd(0.3, 0.9), padded_cross_entropy),
     "singd": (singd(0.3, **FAST), cross_entropy),
     "singd, weighted": (singd(0.3, loss_average="batch+sequence", **FAST), padded_cross_entropy),
-    "singd, summed": (singd(0.01, kfac_like=True, **FAST | {"lr_cov": 1e-4}), summed_cross_entropy),
+    "singd, summed": (
+        singd(0.01, kfac_like=True, loss_average=None, **FAST | {"lr_cov": 1e-4}),
+        summed_cross_entropy,
+    ),
 }
 
 
@@ -269,3 +283,53 @@ def test_misuse_is_refused(optimizer, precision, message):
     task = TrainTask(linear, optimizer, cross_entropy, [batch], precision=precision)
     with pytest.raises(ValueError, match=message):
         next(loop(LINEAR, task))
+
+
+def run_on(devices, init, task, **options):
+    *_, last = TrainLoop(init, task, jax.random.key(0), devices=devices, stdout=False, **options)
+    return jax.device_get(last.eval_variables["params"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainable", [None, "*lora_*"])
+def test_auto_singd_trains_an_annotated_transformer_alike_on_a_mesh(float64, trainable):
+    model = GPT2(vocab_size=7, d_model=4, n_layers=1, n_heads=2, max_length=4, lora_rank=2)
+    tokens = np.random.default_rng(0).integers(7, size=(3, 4, 5))
+    variables = {"params": random_params(model, tokens[0, :, 1:])}
+    optimizer = average_weights(auto_singd(0.05, update_every=2), decay=0.5)
+    batches = [(rows[:, :-1], rows[:, 1:]) for rows in tokens]
+    task = TrainTask(model.apply, optimizer, cross_entropy, batches, trainable=trainable)
+    mesh = Mesh(np.reshape(jax.devices(), (2, 2)), ("batch", "model"))
+    alone, sharded = (run_on(devices, variables, task) for devices in (1, mesh))
+    assert_close(sharded, alone, 1e-6)
+    before, after = (by_name(params) for params in (variables["params"], alone))
+    moved = {name for name in before if (before[name] != after[name]).any()}
+    assert moved == {name for name in before if trainable is None or "lora_" in name}
+
+
+@pytest.mark.slow
+def test_auto_singd_under_pmap_exchanges_statistics_only_on_a_refresh(float64, monkeypatch):
+    @objective
+    def with_slope(model, x, labels):
+        slope = jax.grad(lambda x: model(x).sum())(x)
+        return cross_entropy(model(x), labels) + jnp.square(slope).mean()
+
+    def trace(*args):
+        traced.append(original(*args))
+        return traced[-1]
+
+    variables, batches, _ = whole_batches("sgd", 16)
+    task = TrainTask(TAGGER.apply, auto_singd(0.05, update_every=2), with_slope, batches)
+    expected, original, traced = run_on(1, variables, task), Program.trace, []
+    monkeypatch.setattr(Program, "trace", trace)
+    split = dataclasses.replace(task, n_micro_batches=2)
+    assert_close(run_on(4, variables, split, strategy="pmap"), expected, 1e-7)
+
+    def sums_of_statistics(jaxpr):  # The convolution's inputs: 2 x 2, and a bias.
+        sums = (eqn for eqn in equations(jaxpr) if eqn.primitive.name.startswith("psum"))
+        return sum(operand.aval.shape == (5, 5) for eqn in sums for operand in eqn.invars)
+
+    step = traced[-1].jaxpr
+    branches = [eqn.params["branches"] for eqn in equations(step) if eqn.primitive.name == "cond"]
+    assert len(branches) == 2
+    assert sums_of_statistics(step) == sum(sums_of_statistics(taken) for _, taken in branches) == 1

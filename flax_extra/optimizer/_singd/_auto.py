@@ -40,11 +40,11 @@ class AutoSINGDState(NamedTuple):
 def auto_singd(
     learning_rate: optax.ScalarOrSchedule,
     *,
-    weight_decay: ArrayLike = 0.05,
+    weight_decay: ArrayLike = 0.1,
     momentum: ArrayLike = 0.85,
     b2: ArrayLike = 0.99,
     clip_norm: ArrayLike | None = 1.0,
-    damping: ArrayLike = 0.3,
+    damping: ArrayLike = 0.5,
     alpha1: ArrayLike = 0.5,
     update_every: int | None = None,
     lr_cov: optax.ScalarOrSchedule | None = None,
