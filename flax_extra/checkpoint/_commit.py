@@ -9,6 +9,7 @@ import errno
 import os
 import re
 import shutil
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,7 +18,7 @@ _MARKER = ".partial-"
 
 def begin(folder: Path) -> None:
     """Creates an empty folder that readers ignore."""
-    if _marker(folder).exists():
+    if _marker(folder).is_file():
         remove(folder)
     if os.path.lexists(folder):
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(folder))
@@ -39,10 +40,14 @@ def commit(folder: Path) -> None:
 def remove(folder: Path) -> None:
     """Deletes a folder. What cannot be deleted stays hidden, for a later writer to remove."""
     _hide(folder)
-    if folder.is_symlink():
-        folder.unlink()
-    shutil.rmtree(folder, ignore_errors=True)
-    if not folder.exists():
+    try:
+        if folder.is_symlink():
+            folder.unlink()
+        elif folder.exists():
+            shutil.rmtree(folder)
+    except OSError as error:  # It costs only space, which is no reason to end a run.
+        warnings.warn(f"could not delete {folder}: {error}", stacklevel=2)
+    else:
         _marker(folder).unlink()
 
 
@@ -78,7 +83,7 @@ def committed(parent: Path, pattern: str) -> list[Path]:
 
 def is_committed(folder: Path) -> bool:
     """Tells whether a folder is there for readers."""
-    return folder.exists() and not _marker(folder).exists()
+    return folder.exists() and not _marker(folder).is_file()
 
 
 def uncommitted(parent: Path) -> list[Path]:

@@ -185,8 +185,7 @@ def _verified_document(folder: Path) -> dict[str, Json]:
     # The version comes first, because a later format may be checked in another way.
     with _integrity.missing_is_damage(DOCUMENT):
         _require_known_version(folder)
-    document = _integrity.read_json(folder / DOCUMENT)
-    _integrity.verify_file(folder, DOCUMENT, _integrity.read_checksums(folder))
+    document = _integrity.read_json(folder / DOCUMENT, _integrity.read_checksums(folder))
     if isinstance(version := document.get("format"), int) and version > FORMAT:
         raise _newer_format(folder, version)
     return document

@@ -85,11 +85,13 @@ def size_of(folder: Path, name: str) -> int:
     return status.st_size
 
 
-def read_json(file: Path) -> dict[str, Json]:
-    """Returns a JSON object. A file past the limits is refused before it takes any memory."""
+def read_json(file: Path, checksums: Mapping[str, str] | None = None) -> dict[str, Json]:
+    """Returns a JSON object. A file past the limits, or that fails `checksums`, is not parsed."""
     with missing_is_damage(file.name):
         if excess := _excess(size_of(file.parent, file.name), blocks(file)):
             raise Damage(f"{file.name} {excess}")
+        if checksums is not None:
+            verify_file(file.parent, file.name, checksums)
         try:
             content = json.loads(file.read_bytes())
         except RecursionError:

@@ -22,6 +22,10 @@ from flax_extra.typing import Init, PyTree, Variables
 T = TypeVar("T")
 Target = Init | Variables | None
 
+_NONE_IS_INTACT = (
+    "no intact checkpoint is left: {}. Restore a backup, or move them away to start from scratch"
+)
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -98,7 +102,7 @@ class Reader:
         def versions() -> list[Path]:
             return [f for f in _newest_first([self._series]) if _folder.step_of(f) == step]
 
-        if checkpoint := _first_intact(versions, _read):
+        if checkpoint := _first_intact(versions, _read, failure="{}"):
             return checkpoint
         raise FileNotFoundError(
             f"there is no checkpoint of step {step} in {self._series}: its steps are {self.steps()}"
@@ -267,7 +271,9 @@ def _read(folder: Path) -> Checkpoint:
     return step.load()[0]
 
 
-def _first_intact(choices: Callable[[], list[Path]], read: Callable[[Path], T]) -> T | None:
+def _first_intact(
+    choices: Callable[[], list[Path]], read: Callable[[Path], T], failure: str = _NONE_IS_INTACT
+) -> T | None:
     damage: dict[Path, str] = {}
     # Listed anew each time, because a live writer deletes and replaces steps as it goes.
     while folder := next((choice for choice in choices() if choice not in damage), None):
@@ -284,10 +290,7 @@ def _first_intact(choices: Callable[[], list[Path]], read: Callable[[Path], T]) 
             warnings.warn(f"{reason}: using step {_folder.step_of(folder)} instead", stacklevel=2)
         return found
     if damage:
-        raise DamagedCheckpointError(
-            f"no intact checkpoint is left: {'; '.join(damage.values())}. "
-            "Restore a backup, or move them away to start from scratch"
-        )
+        raise DamagedCheckpointError(failure.format("; ".join(damage.values())))
     return None
 
 

@@ -137,6 +137,19 @@ def test_an_error_in_reading_is_not_damage(tmp_path, monkeypatch, code, name):
     assert contents(tmp_path) == before
 
 
+def test_a_step_that_cannot_be_deleted_is_reported_and_removed_later(tmp_path, monkeypatch):
+    def busy(path, **_):
+        raise OSError(errno.EBUSY, "Device or resource busy")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "rmdir", busy)
+        with pytest.warns(UserWarning, match="could not delete"):
+            write_all(CheckpointFileWriter(tmp_path, keep=1), [1, 2])
+    assert CheckpointFileReader(tmp_path).steps() == [2]
+    write_all(CheckpointFileWriter(tmp_path, keep=1), [3])
+    assert sorted(os.listdir(tmp_path)) == [".lock", "3"]
+
+
 def rewrite(step_folder, text):
     """Replaces checkpoint.json, with a checksum to match."""
     (step_folder / "checkpoint.json").write_bytes(text)
