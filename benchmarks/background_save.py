@@ -62,7 +62,7 @@ def main() -> None:
     for background, runs in times.items():
         blocked[background], total = map(statistics.median, zip(*runs, strict=True))
         print(f"{background=!s:5}  blocks {blocked[background]:.3f} s, on disk in {total:.3f} s")
-    print(f"ratio {blocked[True] / blocked[False]:.2f} (the aim is at most 0.25)")
+    print(f"ratio {blocked[True] / blocked[False]:.2f}")
 
 
 if __name__ == "__main__":

@@ -1,19 +1,27 @@
 """Kills a run with SIGKILL at random moments, and checks that it ends as if left alone.
 
     python benchmarks/kill_resume.py --kills 50
+    python benchmarks/kill_resume.py --kills 16 --processes 2
 
-The run has dropout, BatchNorm, a schedule and shuffling. It spends most of its time saving, so most
-kills land inside a writer. The restarts take turns at the writers' two orders, with and without
-`background=True`. The exit status is 1 if a restart meets damage, loses a step that a writer had
-returned from, or ends with other weights, optimizer state or best checkpoint.
+The run has dropout, BatchNorm, a frozen layer, a schedule and shuffling. It spends most of its time
+saving, so most kills land inside a writer. The restarts take turns at the writers' two orders, with
+and without `background=True`, and with renames and locks working or failing as in a mounted bucket.
+Of several processes one is killed, and the others a second later. The exit status is 1 if a restart
+meets damage, loses a step that a writer had returned from, or ends with other weights, optimizer
+state or best checkpoint.
 """
 
 import argparse
+import contextlib
+import errno
+import fcntl
 import hashlib
 import itertools
+import multiprocessing
+import os
 import random
 import signal
-import subprocess
+import socket
 import sys
 import tempfile
 import time
@@ -23,20 +31,39 @@ from typing import NamedTuple
 
 ENDLESS = 10**6
 
+# Each restart is forked from a process that has imported these, and holds no accelerator.
+IMPORTS = ["optax", "orbax.checkpoint", "flax_extra.training"]
+
 
 class Moment(NamedTuple):
-    """When to kill. Counting saves makes the run advance however slow the machine is."""
+    """When to kill, and whom. Counting saves makes the run advance however slow the machine is."""
 
     n_saves: int
     seconds: float
+    victim: int
 
 
-def train(folder: Path, n_steps: int, variant: int) -> None:
-    """Runs or resumes in this process, and prints what the driver checks."""
-    # Imported here, so that the driver starts at once and holds no accelerator.
+class Job(NamedTuple):
+    """One start of the run."""
+
+    folder: Path
+    n_steps: int
+    n_processes: int
+    variant: int = 0
+
+
+def unsupported(*_, **__):
+    raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+
+def train(job: Job, process: int, address: str, pipe) -> None:
+    """Runs or resumes in this process, and sends what the driver checks."""
+    with open(job.folder.with_name(f"log {process}"), "w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+
     import jax
     import optax
-    import orbax.checkpoint  # noqa: F401 (or the early kills would all land in this import)
     from flax import linen as nn
 
     from flax_extra import checkpoint as ck
@@ -57,17 +84,34 @@ def train(folder: Path, n_steps: int, variant: int) -> None:
         leaves = jax.tree.leaves((checkpoint.variables, checkpoint.optimizer_state))
         return hashlib.sha256(b"".join(leaf.tobytes() for leaf in leaves)).hexdigest()[:16]
 
+    def send(*message):
+        if pipe:
+            pipe.send(message)
+
+    folder, n_steps, n_processes, variant = job
+    best_first, background, bucket = (bool(variant >> bit & 1) for bit in range(3))
+    if bucket:
+        os.rename = os.replace = os.link = fcntl.lockf = unsupported
+    if n_processes > 1:
+        jax.distributed.initialize(
+            address,
+            n_processes,
+            process,
+            coordinator_bind_address=address,
+            cluster_detection_method="deactivate",
+        )
+    jax.config.update("jax_compilation_cache_dir", str(folder.with_name("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     warnings.filterwarnings("error", message=".* is damaged")
     images, labels = digits()
     data = ArrayData(images[:352], labels[:352], 32, shuffle=True)
-    task = TrainTask(Net().apply, optax.adam(optax.cosine_decay_schedule(3e-3, 2000)), loss, data)
+    optimizer = optax.adam(optax.cosine_decay_schedule(3e-3, 2000))
+    task = TrainTask(Net().apply, optimizer, loss, data, trainable=["BatchNorm_0/*", "Dense_1/*"])
     reader = ck.CheckpointFileReader(folder, Net().init)
-    loop = TrainLoop(
-        reader, task, jax.random.key(0), n_steps=n_steps, n_steps_per_checkpoint=2, stdout=False
-    )
-    print("resumed", loop.step, flush=True)
+    options = {"n_steps_per_checkpoint": 2, "strategy": "fsdp" if n_processes > 1 else "jit"}
+    loop = TrainLoop(reader, task, jax.random.key(0), n_steps=n_steps, stdout=False, **options)
+    send("resumed", loop.step)
 
-    best_first, background = variant % 2 == 1, variant % 4 >= 2
     writers = [
         ck.CheckpointFileWriter(folder, background=background),
         ck.LowestCheckpointFileWriter(folder, "loss", "train", background=background),
@@ -75,53 +119,79 @@ def train(folder: Path, n_steps: int, variant: int) -> None:
     with cb.serial(*(reversed(writers) if best_first else writers)) as save:
         on_disk = loop.step
         for checkpoint in loop:
-            print("saving", checkpoint.step, flush=True)
+            send("saving", checkpoint.step)
             save(checkpoint)
             # A background save is known to be done only when the next one has begun.
-            print("saved", on_disk if background else checkpoint.step, flush=True)
+            send("saved", on_disk if background else checkpoint.step)
             on_disk = checkpoint.step
     best = ck.LowestCheckpointFileReader(folder, metric="loss", group="train").read()
-    print("result", f"{digest(reader.read())}, best at step {best.step}: {digest(best)}")
+    send("result", f"{digest(reader.read())}, best at step {best.step}: {digest(best)}")
+    if n_processes > 1:
+        jax.distributed.shutdown()
 
 
-def run(folder: Path, n_steps: int, variant: int = 0, kill: Moment | None = None) -> dict:
-    """Trains in a new process, and returns the last of each kind of line that it printed."""
-    command = [sys.executable, __file__, "--train", str(folder), str(n_steps), str(variant)]
-    with (
-        tempfile.TemporaryFile("w+") as errors,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True) as process,
-    ):
-        lines = []
-        if kill:
-            lines += itertools.islice(process.stdout, 2 + 2 * kill.n_saves)  # Two lines a save.
-            time.sleep(kill.seconds)
+def run(job: Job, kill: Moment | None = None) -> dict:
+    """Trains in new processes, and returns the last of each kind of message from the first."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(IMPORTS)
+    reading, writing = context.Pipe(duplex=False)
+    processes = [
+        context.Process(target=train, args=(job, i, address, None if i else writing), daemon=True)
+        for i in range(job.n_processes)
+    ]
+    for process in processes:
+        process.start()
+    writing.close()
+
+    def messages():
+        with contextlib.suppress(EOFError):
+            while True:
+                yield reading.recv()
+
+    received = []
+    if kill:
+        received += itertools.islice(messages(), 2 + 2 * kill.n_saves)  # Two messages a save.
+        time.sleep(kill.seconds)
+        processes[kill.victim].kill()
+        time.sleep(1 if job.n_processes > 1 else 0)
+        for process in processes:
             process.kill()
-        lines += process.stdout.readlines()
-        if process.wait() != (-signal.SIGKILL if kill else 0):
-            errors.seek(0)
-            sys.exit(f"the run ended with status {process.returncode}:\n{errors.read()}")
-    return dict(line.strip().split(" ", 1) for line in lines if " " in line)
+    with reading:
+        received += messages()
+    for i, process in enumerate(processes):
+        process.join()
+        # A process that loses its peer may end before it is killed.
+        if (not kill or i == kill.victim) and process.exitcode != (-signal.SIGKILL if kill else 0):
+            log = job.folder.with_name(f"log {i}").read_text()
+            sys.exit(f"process {i} ended with status {process.exitcode}:\n{log}")
+    return dict(received)
 
 
-def resumed_step(printed: dict, saved: int) -> int:
-    step = int(printed["resumed"])
+def resumed_step(sent: dict, saved: int) -> int:
+    step = sent["resumed"]
     if step < saved:
         sys.exit(f"step {saved} was saved, but the restart resumed at step {step}")
     return step
 
 
-def survive(root: Path, n_kills: int, window: float, seed: int) -> None:
+def survive(root: Path, n_kills: int, n_processes: int, window: float, seed: int) -> None:
     moments = random.Random(seed)
     folder, saved, reached, n_half_written = root / "killed", 0, 1, 0
     for kill in range(n_kills):
-        moment = Moment(moments.randrange(5), moments.uniform(0, window))
-        printed = run(folder, ENDLESS, kill, moment)
-        step = resumed_step(printed, saved)
-        saved, reached = int(printed.get("saved", step)), max(reached, int(printed["saving"]))
-        n_half_written += any(folder.glob(".partial-*"))
-        print(f"kill {kill + 1}: resumed at step {step}, killed at {printed['saving']}", flush=True)
+        moment = Moment(
+            moments.randrange(5), moments.uniform(0, window), (kill + kill // 8) % n_processes
+        )
+        sent = run(Job(folder, ENDLESS, n_processes, kill), moment)
+        step = resumed_step(sent, saved)
+        saved, reached = sent.get("saved", step), max(reached, sent["saving"])
+        n_half_written += any(folder.rglob(".partial-*"))
+        print(f"kill {kill + 1}: resumed at step {step}, killed at {sent['saving']}", flush=True)
 
-    killed, untouched = run(folder, reached + 4), run(root / "untouched", reached + 4)
+    killed = run(Job(folder, reached + 4, n_processes))
+    untouched = run(Job(root / "untouched", reached + 4, n_processes))
     resumed_step(killed, saved)
     print(f"{n_half_written} of {n_kills} kills left a step half written or half deleted")
     print(f"killed:    {killed['result']}\nuntouched: {untouched['result']}")
@@ -135,13 +205,10 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--window", type=float, default=0.3, help="seconds into a save, at most")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--train", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--processes", type=int, default=1)
     args = parser.parse_args()
-    if args.train:
-        train(Path(args.train[0]), int(args.train[1]), int(args.train[2]))
-        return
     with tempfile.TemporaryDirectory() as root:
-        survive(Path(root), args.kills, args.window, args.seed)
+        survive(Path(root), args.kills, args.processes, args.window, args.seed)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Writers and readers around a real `TrainLoop`."""
 
+import os
 import runpy
+import subprocess
 import sys
 
 import jax
@@ -16,6 +18,7 @@ from flax_extra.checkpoint import (
     DamagedCheckpointError,
     LowestCheckpointFileReader,
     SummaryWriter,
+    _shards,
 )
 from flax_extra.training import TrainTask
 from tests.checkpoint.job import MODEL, TASK, loop, reader, train
@@ -74,11 +77,12 @@ def test_a_new_process_resumes_from_any_checkpoint_bit_for_bit(tmp_path, uninter
 
 
 @pytest.mark.slow
-def test_kill_9_at_random_moments(monkeypatch, capsys):
-    monkeypatch.setenv("XLA_FLAGS", with_cpu_devices(None)["XLA_FLAGS"])
-    monkeypatch.setattr(sys, "argv", ["kill_resume.py", "--kills", "3"])
-    runpy.run_path(str(ROOT / "benchmarks" / "kill_resume.py"), run_name="__main__")
-    assert "exact at step" in capsys.readouterr().out
+@pytest.mark.parametrize("arguments", ["--kills 6", "--kills 2 --processes 2"])
+def test_kill_9_at_random_moments(arguments):
+    command = [sys.executable, ROOT / "benchmarks" / "kill_resume.py", *arguments.split()]
+    environment = {**os.environ, **with_cpu_devices(1), "JAX_PLATFORMS": "cpu"}
+    result = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert "exact at step" in result.stdout, result.stderr
 
 
 def test_the_background_benchmark_runs(monkeypatch, capsys):
@@ -156,6 +160,25 @@ def test_a_run_moves_between_device_counts_and_strategies(tmp_path):
         (checkpoint,) = loop(init, step, task, devices=devices, strategy=strategy)
         CheckpointFileWriter(tmp_path)(checkpoint)
     assert_close(init.variables(), last(loop(LINEAR.init, len(layouts), task)).variables)
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_a_frozen_base_is_stored_once_across_a_resume(tmp_path, monkeypatch, donate):
+    data = batches(8, 8)
+    task = TrainTask(LINEAR.apply, optax.sgd(0.1, 0.9), mse, data, trainable="bias")
+
+    def go_on(n_steps):
+        init = CheckpointFileReader(tmp_path, LINEAR.init)
+        with CheckpointFileWriter(tmp_path, background=True) as write:
+            for checkpoint in loop(init, n_steps, task, devices=None, donate_checkpoints=donate):
+                write(checkpoint)
+                monkeypatch.setattr(_shards, "digest", pytest.fail)
+
+    go_on(4)
+    go_on(10)
+    assert len(list(tmp_path.glob("frozen-*"))) == 1
+    expected = last(loop(LINEAR.init, 10, task, devices=None))
+    assert state_bits(CheckpointFileReader(tmp_path).read()) == state_bits(expected)
 
 
 def test_the_variables_apply_and_start_a_new_run(tmp_path):
