@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import unflatten_dict
 from jax.experimental import multihost_utils
+from jax.sharding import AbstractMesh, NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 from numpy.typing import NDArray
 
@@ -290,6 +291,11 @@ def _fitted(name: str, tensor: _Tensor, like: jax.Array) -> _Tensor | jax.Array:
         tensor = _cast(name, tensor, dtype)
     if isinstance(like, jax.Array) and not (like.committed or len(like.devices()) > 1):
         return jnp.asarray(tensor)
-    if (sharding := getattr(like, "sharding", None)) is None:
+    sharding = getattr(like, "sharding", None)
+    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
+        # `jax.eval_shape` names a mesh's axes but not its devices, which are those in scope.
+        mesh = jax.sharding.get_mesh()
+        sharding = None if mesh.empty else NamedSharding(mesh, sharding.spec)
+    if sharding is None:
         return tensor
     return jax.make_array_from_callback(tensor.shape, sharding, lambda index: tensor[index])

@@ -79,6 +79,19 @@ def test_like_gives_its_structure_shardings_and_floating_types(file):
     assert_same(load_weights(file), TREE)
 
 
+def test_shapes_traced_under_a_mesh_are_placed_on_it(file):
+    def init():
+        kernel = jnp.zeros((2, 4), out_sharding=PartitionSpec("x"))
+        return {**TREE, "dense": {**TREE["dense"], "kernel": kernel}}
+
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), devices=jax.devices()[:2])):
+        like = jax.eval_shape(init)
+        placed = load_weights(file, like)
+    assert placed["dense"]["kernel"].addressable_shards[0].data.shape == (1, 4)
+    assert_same(jax.device_get(placed), TREE)
+    assert_same(jax.device_get(load_weights(file, like)), TREE)
+
+
 def test_every_mismatch_is_listed_by_name(file):
     like = {"dense": {"kernel": KERNEL.T, "scale": KERNEL, "shift": KERNEL}}
     with pytest.raises(ValueError, match="does not fit like") as error:

@@ -93,10 +93,11 @@ def run(args: argparse.Namespace, out: Path) -> None:
             devices=args.devices,
         )
         last = _train(loop, evaluate, checksum, out)
-    if last.is_preempted:
-        return
+        if last.is_preempted:
+            return
     averaged = last.replace(model_params=last.eval_variables["params"])
     save_weights(out / "adapter.safetensors", averaged.trainable_params)
+    # A run that was preempted at its very last step was stored without an evaluation.
     show("after", last if math.isfinite(last.metric("perplexity")) else evaluate(last))
     print(f"adapter.safetensors, checkpoints and TensorBoard events are under {out}.")
 

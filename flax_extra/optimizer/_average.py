@@ -113,9 +113,8 @@ def _at_least_float32(leaf: jax.Array) -> jnp.dtype:
 
 def _as_stored(weights: jax.Array) -> jax.Array:
     """Keeps XLA from skipping the rounding of half-precision weights on their way to float32."""
-    if weights.dtype not in (jnp.bfloat16, jnp.float16):
-        return weights
-    return jax.lax.reduce_precision(weights, 8, jnp.finfo(weights.dtype).nmant)
+    mantissa_bits = {"bfloat16": 7, "float16": 10}.get(weights.dtype.name)
+    return jax.lax.reduce_precision(weights, 8, mantissa_bits) if mantissa_bits else weights
 
 
 def _share_of_newest(decay: float, n_averaged: jax.Array) -> jax.Array:
