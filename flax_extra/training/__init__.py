@@ -2,7 +2,16 @@
 
 from flax_extra.state import TrainState
 from flax_extra.step import StepTask, TrainTask, objective
+from flax_extra.training._diagnosis import Diagnosis
 from flax_extra.training._divergence import DivergenceError
 from flax_extra.training._loop import TrainLoop
 
-__all__ = ["DivergenceError", "StepTask", "TrainLoop", "TrainState", "TrainTask", "objective"]
+__all__ = [
+    "Diagnosis",
+    "DivergenceError",
+    "StepTask",
+    "TrainLoop",
+    "TrainState",
+    "TrainTask",
+    "objective",
+]

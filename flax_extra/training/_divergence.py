@@ -1,11 +1,17 @@
 """Finds the first step at which a run went wrong."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from flax_extra.state import Checkpoint
 from flax_extra.step import GRADIENTS_NORM, LOSS
+from flax_extra.training._diagnosis import Diagnosis
 from flax_extra.training._records import Records
+
+Diagnose = Callable[[Checkpoint | None], Diagnosis]
 
 
 class DivergenceError(ValueError, FloatingPointError):
@@ -13,18 +19,63 @@ class DivergenceError(ValueError, FloatingPointError):
 
     Attributes:
         step: The first unskipped step whose loss, gradients or new parameters were not finite.
+            Where a loss scale is stuck, it is the first of the steps that were skipped in a row.
     """
 
-    def __init__(self, message: str, step: int | None = None) -> None:
+    def __init__(
+        self, message: str, step: int | None = None, diagnose: Diagnose | None = None
+    ) -> None:
         super().__init__(message)
-        self.step = step
+        self.step, self._diagnose = step, diagnose
+
+    def diagnose(self, checkpoint: Checkpoint | None = None) -> Diagnosis:
+        """Replays the run up to the fault, and finds its phase, its rows and its source line.
+
+        It reads the data again, and leaves the loop as it was. With several processes, all must
+        call it.
+
+        Args:
+            checkpoint: An earlier checkpoint of this run to replay from. By default it is the last
+                that the loop handed out. Under `donate_checkpoints=True`, pass a stored one.
+        """
+        if not (checkpoint is None or isinstance(checkpoint, Checkpoint)):
+            raise ValueError(
+                f"diagnose takes a Checkpoint, but got a {type(checkpoint).__name__}: "
+                "pass what a reader's read() returns, or nothing for the loop's last checkpoint"
+            )
+        if self._diagnose is None:
+            return Diagnosis(
+                self.step,
+                explanation="The run cannot be replayed, as this error has been parted from its "
+                "loop, which pickling does: call diagnose() in the process that trained.",
+            )
+        return self._diagnose(checkpoint)
 
 
 class Fault(NamedTuple):
-    """What went wrong first. Without a `description` it was the parameters alone."""
+    """What went wrong first.
+
+    Attributes:
+        step: The step to report.
+        description: What happened, or `None` if it was the parameters alone.
+        suspects: The steps of which the first that fails is to be diagnosed.
+        loss_before: The loss of the step before, by which to tell whether a replay is true.
+        stuck_scale: The loss scale, if it has run out of values to try.
+        is_in_state: Whether only a checkpoint's check of the state has found it.
+    """
 
     step: int
     description: str | None
+    suspects: range
+    loss_before: float | None = None
+    stuck_scale: float | None = None
+    is_in_state: bool = False
+
+
+def has_bad_loss(records: Records) -> NDArray[np.bool_]:
+    """Returns which steps had a non-finite loss. The mean of no terms does not count."""
+    is_bad: NDArray[np.bool_] = ~np.isfinite(records.column(LOSS)) & (records.weights[:, 0] != 0)
+    return is_bad
 
 
 class Watch:
@@ -33,28 +84,33 @@ class Watch:
     Args:
         max_skips: How many steps in a row may be skipped, or 0 for no limit.
         is_loss_scaled: Whether a loss scale skips steps too. Its overflows do not count.
-        n_strikes: The skips in a row that count toward the limit so far.
+        n_skips: The steps skipped in a row so far, for any reason.
+        n_strikes: Those of them that count toward the limit.
 
     Attributes:
         fault: The first one. Once it is set it stays.
-        n_skips: The steps skipped in a row, for any reason.
     """
 
-    def __init__(self, max_skips: int, *, is_loss_scaled: bool, n_strikes: int = 0) -> None:
+    def __init__(
+        self, max_skips: int, *, is_loss_scaled: bool, n_skips: int, n_strikes: int
+    ) -> None:
         self._max_skips, self._is_loss_scaled = max_skips, is_loss_scaled
         self.fault: Fault | None = None
-        self.n_skips, self.n_strikes = 0, n_strikes
+        self.n_skips, self.n_strikes = n_skips, n_strikes
+        self._last_loss: float | None = None
 
     def see(self, records: Records) -> None:
-        bad_loss = ~np.isfinite(records.column(LOSS)) & (records.weights[:, 0] != 0)
-        skipped = records.skipped
+        # This is `has_bad_loss`, less the call: with `on_step` it runs at nearly every step.
+        losses, skipped = records.column(LOSS), records.skipped
+        bad_loss = ~np.isfinite(losses) & (records.weights[:, 0] != 0)
         if not (bad_loss | skipped | ~records.params_are_finite).any():
-            self.n_skips = self.n_strikes = 0
+            self.n_skips, self.n_strikes, self._last_loss = 0, 0, losses[-1]
             return
         bad_gradients = ~np.isfinite(records.column(GRADIENTS_NORM))
-        rows = zip(bad_loss, bad_gradients, records.params_are_finite, skipped, strict=True)
-        for step, row in enumerate(rows, records.first_step):
+        rows = zip(losses, bad_loss, bad_gradients, records.params_are_finite, skipped, strict=True)
+        for step, (loss, *row) in enumerate(rows, records.first_step):
             self.fault = self.fault or self._judge(step, *row)
+            self._last_loss = loss
 
     def _judge(
         self, step: int, bad_loss: bool, bad_gradients: bool, params_are_finite: bool, skipped: bool
@@ -62,12 +118,12 @@ class Watch:
         self.n_skips = self.n_skips + 1 if skipped else 0
         is_strike = skipped and (bad_loss or not self._is_loss_scaled)
         self.n_strikes = self.n_strikes + int(is_strike) if skipped else 0
-        what = "the loss" if bad_loss else "the gradients"
+        what = f"{'the loss' if bad_loss else 'the gradients'} became non-finite at step {step}"
+        fault = Fault(step, what, range(step, step + 1), self._last_loss)
         if 0 < self._max_skips < self.n_strikes:
             limit = f"skip_non_finite={self._max_skips} steps in a row had been skipped"
-            return Fault(step, f"{what} became non-finite at step {step}, after {limit}")
+            return fault._replace(description=f"{what}, after {limit}")
         # Bad gradients alone are no harm: an optimizer such as `optax.zero_nans` drops them.
         if params_are_finite and (skipped or not bad_loss):
             return None
-        is_named = bad_loss or bad_gradients
-        return Fault(step, f"{what} became non-finite at step {step}" if is_named else None)
+        return fault if bad_loss or bad_gradients else fault._replace(description=None)

@@ -38,6 +38,8 @@ from flax_extra.step import (
 from flax_extra.training._blueprint import Arrays
 from flax_extra.training._hyperparameters import Hyperparameters
 from flax_extra.training._messages import announce, model_summary, no_room
+from flax_extra.training._program import Program
+from flax_extra.training._replay import Replays
 from flax_extra.training._resume import LoopState, has_stopped_early
 from flax_extra.training._runner import Dispatch, Runner
 from flax_extra.training._start import Source, Starter, adopted, look_up
@@ -134,19 +136,33 @@ class TrainLoop:
         )
         key, streams = as_key(rnkey), Streams.of(rng_streams, collections)
         mutable = mutable_filter(mutable_collections)
-        step: TaskStep = (
-            DefaultStep(task, placement, streams, mutable, in_loop=self._capacity > 1)
-            if isinstance(task, TrainTask)
-            else OwnStep(task, placement)
-        )
+
+        def make_step(placement: Placement, in_loop: bool = False) -> TaskStep:
+            if isinstance(task, TrainTask):
+                return DefaultStep(task, placement, streams, mutable, in_loop=in_loop)
+            return OwnStep(task, placement)
+
+        step = make_step(placement, self._capacity > 1)
         with self._stopper.catching_termination():
             source = look_up(init, self._announce)
             inputs = self._open_data(source, input_sample, skip=skip_on_resume)
-            starter = Starter(source, step, placement, streams, key, inputs)
-            self._blueprint = starter.blueprint
+            make_starter = functools.partial(
+                Starter, step=step, placement=placement, streams=streams, key=key, inputs=inputs
+            )
+            starter = make_starter(source)
+            self._blueprint = blueprint = starter.blueprint
+            self._replays = Replays(
+                self._cursor,
+                blueprint,
+                lambda placement: Program(make_step(placement), blueprint, key, 1),
+                donates=donate_checkpoints,
+            )
             report = None if on_step is None else self._report
-            self._runner = Runner(step, starter.blueprint, key, self._capacity, in_flight, report)
-            self._start(source, starter, task, key)
+            self._runner = Runner(
+                step, blueprint, key, self._capacity, in_flight, report, self._replays.of
+            )
+            changes = self._start(source, starter, task, key)
+            self._replays.begin_run(source, make_starter, changes)
             if self._stopper.agreed:  # Nothing has been trained, so there is nothing to save.
                 self._stopper.exit()
         if stdout:
@@ -231,6 +247,7 @@ class TrainLoop:
         self._cursor.seek(checkpoint, skip=True)
         self._cursor.pass_over_used()
         self._load(arrays, checkpoint.replace(run_id=checkpoint.run_id or self._previous.run_id))
+        self._replays.begin_at(checkpoint)
 
     def trace_step(self) -> jax.stages.Traced:
         """Returns the step as JAX traces it for the first batch, to inspect or to lower.
@@ -269,8 +286,10 @@ class TrainLoop:
 
     def _start(
         self, source: Source, starter: Starter, task: TrainTask | StepTask, key: jax.Array
-    ) -> None:
+    ) -> dict[int, object]:
+        """Loads the first arrays, and returns what the script has changed in the optimizer's."""
         arrays, checkpoint = starter.arrays(), source.checkpoint
+        changes: dict[int, object] = {}
         is_static = isinstance(task, TrainTask) and is_static_loss_scale(task.optimizer)
         self._hyperparameters = hyperparameters = Hyperparameters(
             self._blueprint.shapes.state.optimizer_state, has_static_scale=is_static
@@ -296,17 +315,20 @@ class TrainLoop:
         self._is_resuming = source.checkpoint is not None
         if not self._is_at_n_steps():
             self._cursor.pass_over_used()
-            return
+            return changes
         self._cursor.release(workers_too=True)
         if self._is_resuming and not checkpoint.is_preempted:
             self._announce(
                 f"The run is at step {self.step} already, and n_steps={self._n_steps}: there is "
                 "nothing left to train. Raise n_steps to go on, or start a run in another folder."
             )
+        return changes
 
     def _load(self, arrays: Arrays, checkpoint: Checkpoint) -> None:
         then = LoopState.of(checkpoint)
-        self._runner.load(arrays, checkpoint.step, checkpoint.epoch, then.totals, then.n_strikes)
+        self._runner.load(
+            arrays, checkpoint.step, checkpoint.epoch, then.totals, then.n_strikes, then.n_skips
+        )
         self._stage_state = checkpoint.stage_state
         self._previous, self._is_resuming, self._has_trained = (
             _without_arrays(checkpoint),
@@ -425,6 +447,7 @@ class TrainLoop:
 
     def _checkpoint(self, *, is_last: bool, is_due: bool) -> Checkpoint:
         runner = self._runner
+        self._replays.let_go()
         arrays, weights_norm = runner.snapshot(copy=not self._donates)
         n_completed, metrics = runner.step - runner.interval_start, runner.tally.metrics()
         built_in = {"seconds_per_step": self._elapsed / n_completed}
@@ -448,6 +471,7 @@ class TrainLoop:
         return checkpoint
 
     def _again(self, *, is_last: bool, is_due: bool, is_repeat: bool) -> Checkpoint:
+        self._replays.let_go()
         arrays, _ = self._runner.snapshot(copy=not self._donates)
         summary = self._previous.replace(metrics={"train": self._previous.metrics.get("train", {})})
         return self._handed_out(summary, arrays, Origin(is_repeat=is_repeat), is_last, is_due)
@@ -463,6 +487,7 @@ class TrainLoop:
             is_due=is_due,
             totals=None if is_due else runner.tally.totals,
             n_strikes=runner.watch.n_strikes,
+            n_skips=runner.watch.n_skips,
         )
         self._loan = Loan()
         origin = dataclasses.replace(
@@ -486,7 +511,9 @@ class TrainLoop:
         self._previous = _without_arrays(checkpoint)
         if checkpoint.is_last:
             self._cursor.release(workers_too=True)
-        return with_origin(checkpoint, origin, trained=True)
+        checkpoint = with_origin(checkpoint, origin, trained=True)
+        self._replays.begin_at(checkpoint)
+        return checkpoint
 
 
 def _without_arrays(checkpoint: Checkpoint) -> Checkpoint:

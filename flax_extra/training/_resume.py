@@ -20,6 +20,7 @@ class LoopState(NamedTuple):
         totals: The metric totals of an interval that preemption has cut in two.
         n_strikes: The steps skipped in a row that count toward `skip_non_finite`.
         splits: The mesh axes that each annotated or sharded variable asked to be split along.
+        n_skips: The steps skipped in a row for any reason, a loss scale's overflows included.
     """
 
     key: list[int] | None = None
@@ -28,6 +29,7 @@ class LoopState(NamedTuple):
     totals: dict[str, list[float]] | None = None
     n_strikes: int = 0
     splits: Splits | None = None
+    n_skips: int = 0
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:

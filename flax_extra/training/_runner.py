@@ -1,10 +1,11 @@
 """A run's live state on the devices: batches go in, and the state and its metrics come out."""
 
+import copy
 import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NoReturn
+from typing import NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from flax_extra.optimizer import LossScaleState, raise_if_stuck
 from flax_extra.state import TrainState
 from flax_extra.step import TaskStep
 from flax_extra.training._blueprint import Arrays, Blueprint
-from flax_extra.training._divergence import DivergenceError, Fault, Watch
+from flax_extra.training._divergence import Diagnose, DivergenceError, Fault, Watch
 from flax_extra.training._program import CompiledStep, Program
 from flax_extra.training._records import Records, Tally
 from flax_extra.typing import PyTree
@@ -50,7 +51,9 @@ class Runner:
         capacity: int,
         in_flight: InFlight[Dispatch],
         on_step: OnStep | None,
+        replay: Callable[[Fault, "Runner"], Diagnose],
     ) -> None:
+        self._shapes, self._replay = blueprint.shapes, replay
         self._program = Program(step, blueprint, key, capacity)
         self._placement, self._capacity, self._max_skips = (
             blueprint.placement,
@@ -69,6 +72,7 @@ class Runner:
         epoch: int,
         totals: Mapping[str, list[float]] | None = None,
         n_strikes: int = 0,
+        n_skips: int = 0,
     ) -> None:
         """Goes on from these arrays, which the next step consumes."""
         self._in_flight.drained()
@@ -80,8 +84,14 @@ class Runner:
         self.step = self._last_read = step
         self.epoch = epoch
         is_loss_scaled = isinstance(arrays.state.optimizer_state, LossScaleState)
-        self.watch = Watch(self._max_skips, is_loss_scaled=is_loss_scaled, n_strikes=n_strikes)
+        self.watch = Watch(
+            self._max_skips, is_loss_scaled=is_loss_scaled, n_skips=n_skips, n_strikes=n_strikes
+        )
         self.begin_interval(totals)
+
+    def unload(self) -> None:
+        """Frees the state. Its shapes stay, which is enough to trace a step."""
+        self._leaves = jax.tree.leaves(self._shapes.state)
 
     def begin_interval(self, totals: Mapping[str, list[float]] | None = None) -> None:
         self.tally, self.n_examples, self.interval_start = Tally(totals), 0, self.step
@@ -124,9 +134,30 @@ class Runner:
         if is_behind:
             self._keep_up()
 
+    def try_step(self, batch: Batch) -> Records:
+        """Trains one step and returns its record, which nothing else gets to see."""
+        work: PyTree = self._work_of(batch)
+        # These are the keys under which `train_one` and `train_several` keep the compiled steps.
+        shapes = shapes_of(work if self._capacity == 1 else batch)
+        x, y = batch
+        is_plain = type(x) is type(y) is np.ndarray and self._placement.is_single_device
+        if is_plain and self._capacity == 1:
+            shapes = (x.shape, x.dtype, y.shape, y.dtype)
+        step = self._program.steps.get(shapes) or self._compile(shapes, batch.n_rows, work)
+        self._leaves, self._clock, record = step.run(
+            self._leaves, self._clock, self._frozen_leaves, work
+        )
+        self.step += 1
+        return Records.of(self.step, step.columns, np.asarray(record, float)[:1])
+
+    def unsound_leaf(self) -> str | None:
+        """Names a parameter that is not finite, or else a part of the model's state that is NaN."""
+        is_sound = np.asarray(self._program.snapshot(self._leaves, copy=False).is_sound)
+        return None if is_sound.all() else self._program.leaf_name(int(is_sound.argmin()))
+
     def trace(self, batch: Batch) -> jax.stages.Traced:
         """Returns the traced step for batches like this one."""
-        work = self._placement.put_batch(batch) if self._capacity == 1 else self._stacked((batch,))
+        work = self._work_of(batch)
         return self._program.trace(self._leaves, self._clock, self._frozen_leaves, work)
 
     def finish(self) -> None:
@@ -139,11 +170,17 @@ class Runner:
         snapshot = jax.block_until_ready(self._program.snapshot(self._leaves, copy=copy))
         if not (is_sound := np.asarray(snapshot.is_sound)).all():
             name = self._program.leaf_name(int(is_sound.argmin()))
-            self._raise(Fault(self.step, f"{name} is non-finite at step {self.step}"))
+            suspects = range(min(self.interval_start + 1, self.step), self.step + 1)
+            description = f"{name} is non-finite at step {self.step}"
+            del snapshot  # The error's traceback would keep the copies.
+            self._raise(Fault(self.step, description, suspects, is_in_state=True))
         if self._placement.layout.strategy == "pmap":
             _check_devices_agree(snapshot.weights_norm)
         state = self._program.state_of(snapshot.copies if copy else self._leaves)
         return Arrays(state, self._frozen), float(snapshot.weights_norm)
+
+    def _work_of(self, batch: Batch) -> PyTree:
+        return self._placement.put_batch(batch) if self._capacity == 1 else self._stacked((batch,))
 
     def _compile(self, shapes: Hashable, n_rows: int, work: PyTree) -> CompiledStep:
         args = self._leaves, self._clock, self._frozen_leaves, work
@@ -190,31 +227,56 @@ class Runner:
     def raise_if_diverged(self) -> None:
         """Raises the first fault that the records have shown, again and again."""
         if self.watch.fault is None and self.watch.n_skips:
-            self._look_for_stuck_loss_scale(self.arrays.state)
+            self._look_for_stuck_loss_scale()
         if self.watch.fault is not None:
             self._raise(self.watch.fault)
 
-    def _look_for_stuck_loss_scale(self, state: TrainState) -> None:
-        if isinstance(state.optimizer_state, LossScaleState):
-            try:
-                raise_if_stuck(state.optimizer_state)
-            except ValueError as error:
-                first = self._last_read - self.watch.n_skips + 1
-                self.watch.fault = Fault(first, f"step {self._last_read}: {error}")
+    def _look_for_stuck_loss_scale(self) -> None:
+        if (stuck := _why_stuck(self.arrays.state)) is None:
+            return
+        if self._last_read < self.step:  # The state is ahead of the records that have been read.
+            self.finish()
+        first, (reason, scale) = self.step - self.watch.n_skips + 1, stuck
+        description = f"every step from step {first} to step {self.step} was skipped, and {reason}"
+        self.watch.fault = Fault(first, description, range(first, self.step + 1), stuck_scale=scale)
 
     def _raise(self, fault: Fault) -> NoReturn:
         description = fault.description or self._describe_bad_parameters(fault.step)
+        self.watch.fault = fault = fault._replace(description=description)
+        self.unload()  # Nothing can go on from this state, and a diagnosis needs the room.
         raise DivergenceError(
-            f"{description}: check that batch for NaN, lower the learning rate, clip the "
-            "gradients, or skip such steps with TrainTask(skip_non_finite=...)",
+            f"{description}. To find the rows and the line that caused it, catch this error and "
+            "print(error.diagnose()). To pass over a few bad batches, use "
+            "TrainTask(skip_non_finite=n); if the loss had been growing, lower the learning rate",
             fault.step,
+            self._replay(fault, self._spare()),
         )
 
+    def _spare(self) -> Self:
+        """Returns a runner with the same compiled steps, which reports to nobody."""
+        spare = copy.copy(self)
+        spare._in_flight, spare._on_step = InFlight(), None
+        del spare._replay  # It leads to the loop's later checkpoints, which an error must not keep.
+        return spare
+
     def _describe_bad_parameters(self, step: int) -> str:
-        is_sound = np.asarray(self._program.snapshot(self._leaves, copy=False).is_sound)
-        if step < self.step or is_sound.all():  # Later steps have spread it.
-            return f"the parameters became non-finite at step {step}"
-        return f"{self._program.leaf_name(int(is_sound.argmin()))} is non-finite at step {step}"
+        # Later steps will have spread it.
+        name = self.unsound_leaf() if step == self.step else None
+        return (
+            f"{name} is non-finite at step {step}"
+            if name
+            else f"the parameters became non-finite at step {step}"
+        )
+
+
+def _why_stuck(state: TrainState) -> tuple[str, float] | None:
+    """Returns what is wrong and the loss scale, if that has run out of values to try."""
+    if isinstance(state.optimizer_state, LossScaleState):
+        try:
+            raise_if_stuck(state.optimizer_state)
+        except ValueError as error:
+            return str(error), float(state.optimizer_state.scale)
+    return None
 
 
 def _check_devices_agree(weights_norm: jax.Array) -> None:
