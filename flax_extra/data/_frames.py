@@ -68,7 +68,7 @@ def _first_non_number(values: NDArray[np.generic]) -> object:
     return next((x for x in values if not (is_mixed and isinstance(x, Number | np.bool_))), None)
 
 
-def _check_exact(name: object, values: NDArray[np.generic], dtype: np.dtype[np.inexact]) -> None:
+def _check_exact(name: object, values: NDArray[np.generic], dtype: np.dtype[np.floating]) -> None:
     if values.dtype == object:
         integers = [int(value) for value in values if isinstance(value, Integral)]
     elif values.dtype.kind in "iu":

@@ -7,6 +7,7 @@ import grain
 import numpy as np
 import pytest
 
+from flax_extra.checkpoint import CheckpointFileReader, CheckpointFileWriter
 from flax_extra.data import ArrayData, Cursor
 from flax_extra.state import Checkpoint
 from tests.data.cursors import IDS, ROWS, AllDevices, Run, cut
@@ -332,6 +333,16 @@ def test_positions_in_the_first_format_resume(make, data_state):
     assert run.take(2) == expected[:2]
     assert Run(make(), run.checkpoint()).take(2) == expected[2:]
     assert "changed" not in run.said
+
+
+@pytest.mark.parametrize("make", [torchdata_shuffled, hugging_face_in_torchdata])
+def test_a_state_dict_comes_back_from_disk_whatever_the_global_seed(make, tmp_path):
+    run = Run(make())
+    run.take(4)
+    CheckpointFileWriter(tmp_path)(run.checkpoint().replace(model_params={"w": IDS}))
+    expected = run.take(6)
+    other = make(seed=2) if make is torchdata_shuffled else make()
+    assert Run(other, CheckpointFileReader(tmp_path).read()).take(6) == expected
 
 
 def test_a_state_dict_that_cannot_be_stored_warns_once_and_is_advanced():
