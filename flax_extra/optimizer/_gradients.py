@@ -11,14 +11,13 @@ from jax.typing import ArrayLike
 
 from flax_extra._internal import checks
 from flax_extra.optimizer._loss_scale import current_scale, find_loss_scale
-from flax_extra.optimizer._singd._backward import Backward, Result
+from flax_extra.optimizer._singd._backward import Backward, Pool, Result
 from flax_extra.optimizer._singd._curvature import Curvature, weigh
 from flax_extra.optimizer._singd._transform import SINGDState
 from flax_extra.optimizer._states import find_states
 from flax_extra.typing import Params, PyTree, Reduction
 
 _Differentiated = Callable[..., tuple[PyTree, optax.Updates, Curvature | None]]
-_Pass = Callable[[Backward], tuple[Result, Params, Curvature]]
 
 
 def value_and_grad(
@@ -75,7 +74,7 @@ def value_and_grad(
             lambda params: _read(fn(params, *args, **kwargs), has_aux),
             params,
             opt_state,
-            lambda backward: backward.run(pool),
+            pool,
             axis_name,
         )
         loss = result.loss
@@ -106,29 +105,9 @@ def pooled_value_and_grad(
             lambda params: _read(fn(params), has_aux=True),
             params,
             opt_state,
-            lambda backward: backward.run(pooled),
+            pooled,
         )
         return (result.loss, result.aux), grads, curvature
-
-    return evaluate
-
-
-def fingerprint_value_and_grad(
-    fn: Callable[[Params], PyTree], opt_state: optax.OptState
-) -> _Differentiated:
-    """As `value_and_grad`, with a conditional for each layer.
-
-    Cross-validation folders of format 1 know their optimizer by a hash of this very program.
-    """
-
-    def evaluate(params: Params) -> PyTree:
-        result, grads, curvature = _differentiate(
-            lambda params: _read(fn(params), has_aux=False),
-            params,
-            opt_state,
-            Backward.run_layer_by_layer,
-        )
-        return result.loss, grads, curvature
 
     return evaluate
 
@@ -161,13 +140,13 @@ def _differentiate(
     run: Callable[[Params], Result],
     params: Params,
     opt_state: optax.OptState,
-    with_curvature: _Pass,
+    pool: Pool,
     axis_name: Hashable | None = None,
 ) -> tuple[Result, Params, Curvature | None]:
     vary = functools.partial(_varying, axis_name=axis_name)
     params, scale = vary(params), current_scale(opt_state)
     if groups := _singd_states(opt_state):
-        return with_curvature(Backward(run, params, groups, scale, vary))
+        return Backward(run, params, groups, scale, vary).run(pool)
 
     def scaled(params: Params) -> tuple[jax.Array, Result]:
         result = run(params)

@@ -1,6 +1,5 @@
 """All layers share their conditionals, and devices exchange statistics only inside them."""
 
-import hashlib
 import re
 
 import flax.linen as nn
@@ -11,7 +10,7 @@ import optax
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from flax_extra.optimizer import auto_singd, fingerprint_value_and_grad, singd, value_and_grad
+from flax_extra.optimizer import auto_singd, dynamic_loss_scale, singd, value_and_grad
 from tests.equations import equations
 from tests.optimizer.cases import assert_close, make_step, random_params, train
 
@@ -114,14 +113,15 @@ def test_unrolled_blocks_keep_what_remat_saves():
     assert (8, 64) not in [operand.aval.shape for operand in conditional.invars]
 
 
-@pytest.mark.skipif(jax.__version__ != "0.10.2", reason="a stored hash holds for one JAX version")
-def test_the_program_that_cross_validation_folders_hash_is_the_released_one():
-    (loss_fn, params), optimizer = problem("scan"), singd(0.1, normalize_lr_cov=True)
+@pytest.mark.slow
+def test_a_convolution_under_remat_gets_the_same_steps_with_and_without_jit():
+    model, optimizer = nn.Conv(2, (3,)), dynamic_loss_scale(auto_singd(0.1, update_every=2))
+    params, x = random_params(model, X[..., None]), X[..., None]
 
-    def step(params, x):
-        state = optimizer.init(params)
-        _, grads, curvature = fingerprint_value_and_grad(lambda p: loss_fn(p, x), state)(params)
-        return optimizer.update(grads, state, params, curvature=curvature)
+    def loss_fn(params, x):
+        return jnp.sin(model.apply({"params": params}, x)).mean()
 
-    text = jax.jit(step).lower(params, X).as_text()
-    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "98cf99293090ce9c"
+    expected = train(optimizer, loss_fn, params, [x] * 2)
+    assert_close(train(optimizer, jax.checkpoint(loss_fn), params, [x] * 2), expected, 1e-6)
+    step, carry = make_step(optimizer, jax.checkpoint(loss_fn)), (params, optimizer.init(params))
+    assert_close(step(*step(*carry, x), x)[0], expected, 1e-6)

@@ -17,7 +17,7 @@ from flax_extra._internal.jaxpr import taps
 from flax_extra._internal.jaxpr.uses import Use, survey
 from flax_extra._internal.layers import Layer
 from flax_extra.optimizer._singd import _factors, _statistics
-from flax_extra.optimizer._singd._curvature import Curvature, Statistics
+from flax_extra.optimizer._singd._curvature import Curvature
 from flax_extra.optimizer._singd._diagnosis import check_uses
 from flax_extra.optimizer._singd._layers import leaves_by_name
 from flax_extra.optimizer._singd._transform import SINGDState
@@ -37,7 +37,7 @@ Pool = Callable[[Curvature, Result], Curvature | None]
 
 
 class Backward:
-    """One traced loss, and the ways to differentiate it.
+    """One traced loss, to be differentiated with or without taps.
 
     Args:
         run: The loss, as a function of the parameters.
@@ -74,7 +74,7 @@ class Backward:
             schedules[group.plan.update_every or -index].append(group)
 
         def tapped_pass(conditional: bool) -> tuple[list[jax.Array], Params, Curvature]:
-            outputs, grads, tapped = self._differentiate(self._probes(conditional=False))
+            outputs, grads, tapped = self._differentiate(self._probes())
             result = self._checked(outputs)
             curvature: Curvature = {}
             for groups in schedules.values():
@@ -91,16 +91,6 @@ class Backward:
             both = tapped_pass(conditional=True)
         outputs, grads, curvature = both
         return self._rebuild(outputs), grads, curvature
-
-    def run_layer_by_layer(self) -> tuple[Result, Params, Curvature]:
-        """As `run` on one device, with a conditional for each layer."""
-        outputs, grads, tapped = self._differentiate(self._probes(conditional=True))
-        result = self._checked(outputs)
-        curvature: Curvature = dict.fromkeys(self._owners)
-        for group in self._groups:
-            for name, measure in self._measurements(group, tapped, result).items():
-                curvature[name] = _statistics.or_zeros(group.is_refreshing, measure)
-        return result, grads, curvature
 
     def _either_pass(
         self,
@@ -137,15 +127,11 @@ class Backward:
         (grads, tapped), outputs = jax.grad(scaled, (0, 1), has_aux=True)(self._params, dummies)
         return outputs, grads, tapped
 
-    def _probes(self, *, conditional: bool) -> dict[_jaxpr.Site, taps.Probe]:
+    def _probes(self) -> dict[_jaxpr.Site, taps.Probe]:
         n_layers = Counter(use.site for use in self._uses)
         return {
             use.site: _statistics.probe(
-                self._owners[use.layer.name],
-                use,
-                self._scale,
-                shared=n_layers[use.site] > 1,
-                conditional=conditional,
+                self._owners[use.layer.name], use, self._scale, shared=n_layers[use.site] > 1
             )
             for use in self._uses
         }
@@ -155,21 +141,12 @@ class Backward:
     ) -> Curvature:
         curvature: Curvature = {name: None for group in groups for name in group.factors}
         for group in groups:
-            for name, measure in self._measurements(group, tapped, result).items():
-                curvature[name] = measure()
+            for layer in group.plan.layers:
+                if uses := [use for use in self._uses if use.layer == layer]:
+                    curvature[layer.name] = _statistics.measure(
+                        group, uses, tapped, self._scale, result.weight
+                    )
         return pool(curvature, result) or {}
-
-    def _measurements(
-        self, group: SINGDState, tapped: PyTree, result: Result
-    ) -> dict[str, Callable[[], Statistics]]:
-        """For each of the group's layers that was seen, the function that measures it."""
-        return {
-            layer.name: functools.partial(
-                _statistics.measure, group, own, tapped, self._scale, result.weight
-            )
-            for layer in group.plan.layers
-            if (own := [use for use in self._uses if use.layer == layer])
-        }
 
     def _is_measured(self, use: Use) -> bool:
         """`auto_singd` gives AdamW a layer for whose factors it kept too little room."""

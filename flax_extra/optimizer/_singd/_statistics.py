@@ -26,16 +26,13 @@ class _Context(NamedTuple):
 
     factors: Factors
     scale: ArrayLike
-    refreshes: jax.Array
 
 
 def is_in_layer_scan(use: Use) -> bool:
     return bool(use.loops) and all(loop.over_layers for loop in use.loops)
 
 
-def probe(
-    state: SINGDState, use: Use, scale: ArrayLike, *, shared: bool, conditional: bool
-) -> taps.Probe:
+def probe(state: SINGDState, use: Use, scale: ArrayLike, *, shared: bool) -> taps.Probe:
     """What to tap a use with.
 
     Most taps keep their recording, so that all time steps go into one large product. A scan over
@@ -46,20 +43,17 @@ def probe(
         use: Where the tap goes.
         scale: What the loss was multiplied by.
         shared: Whether the equation serves other layers too.
-        conditional: Whether the tap itself tests if this step refreshes.
     """
     if shared or not is_in_layer_scan(use):
         return taps.recorder(use)
 
     def summarise(context: _Context, recording: taps.Recording) -> Statistics:
-        compute = functools.partial(_summarise, plan, use._replace(loops=()), context, recording)
-        return or_zeros(not conditional or plan.always_refreshes or context.refreshes, compute)
+        return _summarise(plan, use._replace(loops=()), context, recording)
 
     plan, context = state.plan, _context(state, use, scale)
     shapes = jax.eval_shape(lambda: _summarise(plan, use, context, taps.blank(use)))
-    lengths = [loop.length for loop in use.loops]
-    scale, refreshes = (jnp.broadcast_to(x, lengths) for x in (scale, state.refreshes))
-    return taps.Probe(use, summarise, zeros(shapes), _Context(context.factors, scale, refreshes))
+    scales = jnp.broadcast_to(scale, [loop.length for loop in use.loops])
+    return taps.Probe(use, summarise, zeros(shapes), _Context(context.factors, scales))
 
 
 def measure(
@@ -101,7 +95,7 @@ def zeros(shapes: T) -> T:
 
 
 def _context(state: SINGDState, use: Use, scale: ArrayLike) -> _Context:
-    return _Context(load_factors(state, use.layer, use.layout), scale, state.refreshes)
+    return _Context(load_factors(state, use.layer, use.layout), scale)
 
 
 def _summarise(plan: Plan, use: Use, context: _Context, recording: taps.Recording) -> Statistics:
