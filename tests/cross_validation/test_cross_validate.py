@@ -100,6 +100,7 @@ def test_a_fold_depends_on_its_seed_and_its_training_rows_alone():
     assert row_40(frame, Y, (range(20), [25]), seed=1) != expected
 
 
+@pytest.mark.slow
 def test_more_folds_compile_nothing_more(caplog):
     def n_compilations(splits, width):
         caplog.clear()

@@ -116,6 +116,7 @@ def test_another_model_and_a_damaged_file_are_refused(folder):
         LEARNER.load(folder)
 
 
+@pytest.mark.slow
 def test_regression_on_an_array_keeps_its_units_through_a_file(tmp_path):
     def model(rngs):
         norm = nnx.BatchNorm(3, momentum=0.5, param_dtype=jax.numpy.bfloat16, rngs=rngs)
