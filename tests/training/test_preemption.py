@@ -221,13 +221,17 @@ def test_two_processes_stop_in_an_evaluation_and_on_a_signal_during_start_up(tmp
 
 @pytest.mark.slow
 def test_a_script_may_end_holding_a_half_used_iterator():
+    # The script's own function keeps its globals alive until `signal` has been torn down.
     result = run_python("""
-        import grain
-        from tests.toys import arrays, batches, linear_loop
-
-        data = grain.MapDataset.source(list(zip(*arrays(8)))).batch(4)
-        iterators = [iter(linear_loop(data, n_steps=9)) for data in (batches(4), data)]
-        print([next(iterator).step for iterator in iterators])
+        import jax, numpy as np, optax
+        from flax import linen as nn
+        from flax_extra.training import TrainLoop, TrainTask
+        model = nn.Dense(1)
+        def loss(a, b): return ((a - b) ** 2).mean()
+        task = TrainTask(model.apply, optax.sgd(0.1), loss, [(np.ones((2, 2)), np.ones((2, 1)))])
+        loop = TrainLoop(model.init, task, jax.random.key(0), n_steps=9, stdout=False)
+        it = iter(loop)
+        print(next(it).step)
     """)
-    assert (result.returncode, result.stdout) == (0, "[1, 1]\n"), result.stderr
+    assert (result.returncode, result.stdout) == (0, "1\n"), result.stderr
     assert "Error" not in result.stderr
