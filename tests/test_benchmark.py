@@ -66,6 +66,26 @@ def test_several_inputs_and_outputs_with_state_on_all_devices():
     assert result.n_devices == jax.device_count()
 
 
+def test_the_whole_need_is_what_a_loop_holds():
+    result = measure(nn.Dense(37), X, n_runs=1, optimizer=optax.adam(1e-3), devices=1)
+    assert (result.state_bytes, result.batch_bytes) == (3 * 4 * 65 * 37 + 4, X.nbytes)
+    assert result.peak_bytes_with_donation == result.state_bytes + result.temp_bytes + X.nbytes
+    # The loop's state, the checkpoint in hand and the next one.
+    assert result.temp_bytes < result.state_bytes
+    assert result.peak_bytes == 3 * result.state_bytes + X.nbytes
+    assert result.to_dict()["peak_bytes"] == result.peak_bytes
+    assert "with donate_checkpoints=True" in str(result)
+
+
+@pytest.mark.devices(4)
+def test_on_a_mesh_each_device_needs_its_share():
+    kernel_init = nn.with_partitioning(nn.initializers.normal(), (None, "model"))
+    model = nn.Dense(32, use_bias=False, kernel_init=kernel_init)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"))):
+        result = measure(model, X, n_runs=1)
+    assert (result.state_bytes, result.batch_bytes) == (4 * 64 * 16, X.nbytes // 2)
+
+
 def test_an_nnx_model_with_singd_in_half_precision():
     seen = set()
 

@@ -27,7 +27,7 @@ def in_flax(model):
     return lambda: loops.tuned_loop(model, optax.sgd(1e-3), BATCHES)
 
 
-def in_torch(channels_last=False):
+def in_torch(channels_last=False, images=BATCHES):
     import torch
     from torch import nn
 
@@ -43,10 +43,10 @@ def in_torch(channels_last=False):
         *(nn.Linear(4096, 4096), nn.ReLU(inplace=True)),
         nn.Linear(4096, 1000),
     ).to(loops.torch_device())
-    batches = loops.channels_first(BATCHES)
+    batches = loops.channels_first(images)
     if channels_last:
         model = model.to(memory_format=torch.channels_last)
-        batches = [(x.transpose(0, 3, 1, 2), y) for x, y in BATCHES]
+        batches = [(x.transpose(0, 3, 1, 2), y) for x, y in images]
     return loops.torch_loop(model, [torch.optim.SGD(model.parameters(), 1e-3)], batches)
 
 

@@ -25,7 +25,7 @@ class StockRNNLM(nn.Module):
         return nn.Dense(VOCAB_SIZE)(nn.Dropout(0.1, deterministic=False)(x))
 
 
-def in_flax(model):
+def in_flax(model, batches=BATCHES):
     def loss(params, tokens, targets):
         # A key that depends on the batch, or the compiler could draw the mask once.
         key = jax.random.key(tokens[0, 0])
@@ -33,10 +33,10 @@ def in_flax(model):
         return loops.cross_entropy(logits, targets)
 
     optimizer = optax.sgd(0.1, momentum=0.9)
-    return lambda: loops.tuned_loop(model, optimizer, BATCHES, jax.value_and_grad(loss))
+    return lambda: loops.tuned_loop(model, optimizer, batches, jax.value_and_grad(loss))
 
 
-def in_torch():
+def in_torch(batches=BATCHES):
     import torch
 
     class Model(torch.nn.Module):
@@ -53,7 +53,7 @@ def in_torch():
 
     model = Model().to(loops.torch_device())
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
-    return loops.torch_loop(model, [optimizer], BATCHES)
+    return loops.torch_loop(model, [optimizer], batches)
 
 
 PEERS = [

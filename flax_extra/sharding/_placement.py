@@ -107,11 +107,15 @@ class Placement:
         """
         with self.scope():
             annotations = list(_rules.annotations(variables))
+            unresolved = list(_rules.unresolved(variables))
         for split, is_optional in annotations:
             for axis in () if is_optional else itertools.chain(*split):
                 self._add_axis(axis)
         requests = self._requests(variables, given, recorded)
         shardings, faults = [], []
+        if not any(any(split) for split, _ in requests.values()):
+            reason = "has logical names, but no nn.logical_axis_rules are in force"
+            faults += [f"{name} {reason}" for name in unresolved]
         for name, leaf in by_name(variables).items():
             split, reasons = _rules.fitted(requests[name], np.shape(leaf), self._axis_sizes)
             faults += [f"{name} {reason}" for reason in reasons]
@@ -159,7 +163,7 @@ class Placement:
         """Places a tree that is equal on all processes: replicated, unless told otherwise."""
         if shardings is None:
             shardings = jax.tree.map(lambda _: self.replicated, tree)
-        with self.scope():
+        with jax.set_mesh(None):  # A mesh in scope refuses the arrays of any other.
             placed: T = jax.tree.map(_put, tree, shardings)
         return placed
 
@@ -172,7 +176,7 @@ class Placement:
 
     def put_copy(self, leaf: jax.typing.ArrayLike, sharding: Sharding) -> jax.Array:
         """Places an array in buffers of its own, which `device_put` does not promise."""
-        with self.scope():
+        with jax.set_mesh(None):
             return _put_copy(leaf, sharding)
 
     def put_scalar(self, value: np.int32 | np.uint32) -> jax.typing.ArrayLike:
@@ -276,11 +280,21 @@ def _put(leaf: jax.typing.ArrayLike, sharding: Sharding) -> jax.Array:
     if isinstance(leaf, jax.Array) and leaf.committed and leaf.sharding == sharding:
         return leaf
     is_global = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
-    if sharding.is_fully_addressable or is_global:
+    if sharding.is_fully_addressable and not is_global:
         placed: jax.Array = jax.device_put(leaf, sharding)
         return placed
+    if is_global and not _is_key(leaf):
+        with jax.set_mesh(None):  # This one runs a program.
+            resharded: jax.Array = jax.device_put(leaf, sharding)
+        return resharded
     # Across processes `device_put` compares their values, which fails for keys and NaN.
     return _put_copy(leaf, sharding)
+
+
+def _must_stay_in_shards(leaf: jax.Array, sharding: Sharding) -> bool:
+    """A split array that is read whole keeps that copy on the host for as long as it lives."""
+    is_split = sharding.is_fully_addressable and not leaf.is_fully_replicated
+    return is_split or not leaf.is_fully_addressable
 
 
 def _put_copy(leaf: jax.typing.ArrayLike, sharding: Sharding) -> jax.Array:
@@ -289,7 +303,7 @@ def _put_copy(leaf: jax.typing.ArrayLike, sharding: Sharding) -> jax.Array:
         bits = _put_copy(jax.random.key_data(leaf), sharding)
         key: jax.Array = jax.random.wrap_key_data(bits, impl=jax.random.key_impl(jnp.asarray(leaf)))
         return key
-    if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
+    if isinstance(leaf, jax.Array) and _must_stay_in_shards(leaf, sharding):
         shards = jax.device_put(leaf, sharding).addressable_shards
         parts = [jax.device_put(np.array(shard.data), shard.device) for shard in shards]
         return jax.make_array_from_single_device_arrays(leaf.shape, sharding, parts)

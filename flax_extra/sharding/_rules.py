@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from flax_extra._internal.annotations import OptionalPartitioned
 from flax_extra._internal.origin import origin_of
-from flax_extra._internal.trees import leaves
+from flax_extra._internal.trees import by_name, leaves
 from flax_extra.state import Checkpoint
 from flax_extra.typing import PyTree
 
@@ -60,6 +60,16 @@ def annotations(tree: PyTree) -> Iterator[Request]:
             spec = node.get_partition_spec()
         for leaf in jax.tree.leaves(node):
             yield Request(as_split(spec, np.ndim(leaf)), isinstance(node, OptionalPartitioned))
+
+
+def unresolved(tree: PyTree) -> Iterator[str]:
+    """Yields the paths of the leaves that have logical names, if no rules map those to axes."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, nn.Partitioned))
+    boxes = [node for node in nodes for _ in jax.tree.leaves(node)]
+    for name, box in zip(by_name(tree), boxes, strict=True):
+        is_logical = isinstance(box, nn.LogicallyPartitioned) and any(box.names)
+        if is_logical and not (box.rules or nn.get_logical_axis_rules()):
+            yield name
 
 
 def existing(leaf: object, mesh: Mesh) -> Split | None:

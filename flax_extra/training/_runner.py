@@ -191,7 +191,10 @@ class Runner:
 
         def stack(*leaves: PyTree) -> PyTree:
             padded = [*leaves, *leaves[-1:] * (self._capacity - len(leaves))]
-            return np.array(padded) if type(leaves[0]) is np.ndarray else jnp.stack(padded)
+            if type(leaves[0]) is np.ndarray:
+                return np.array(padded)
+            with jax.set_mesh(None):  # A mesh in scope refuses the arrays of any other.
+                return jnp.stack(padded)
 
         how_many = self._placement.put_scalar(np.int32(len(batches)))
         return self._placement.put_batch(jax.tree.map(stack, *batches), axis=1), how_many

@@ -242,6 +242,11 @@ def test_an_annotation_that_cannot_be_followed_gets_one_warning(where, message):
     assert_close(outcome(checkpoint), outcome(on_one_device("sgd")))
 
 
+def test_logical_names_without_rules_get_a_warning():
+    with pytest.warns(UserWarning, match="down/kernel has logical names, but no nn.logical_axis"):
+        loop_of(*init_and_apply("logical"), devices=mesh_of(2, 2))
+
+
 def test_the_axis_named_batch_splits_the_batch_wherever_it_stands():
     (init, apply), mesh = init_and_apply("linen"), mesh_of(2, 2, names=("model", "batch"))
     checkpoint = next(loop_of(init, apply, devices=mesh, strategy="fsdp"))
