@@ -66,6 +66,8 @@ class Adapter:
 
     def init(self, rngs: _Rngs | jax.Array, *_inputs: PyTree) -> dict[str, PyTree]:
         """Builds the model, and returns its variables. NNX needs no inputs for that."""
+        # What `make_model` reads may have changed since the last run, as in a notebook.
+        vars(self).pop("_skeleton", None)
         module = self._build(rngs if isinstance(rngs, Mapping) else {"params": rngs})
         return _variables(module, _sharded)
 

@@ -1,4 +1,5 @@
 import contextlib
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -298,14 +299,19 @@ def _is_box(node):
     return isinstance(node, nn.Partitioned)
 
 
-def test_losses_that_a_wrapper_drops_are_announced():
+@pytest.mark.parametrize("takes_mutable", [False, True])
+def test_losses_that_a_wrapper_drops_are_announced(takes_mutable):
     class Penalised(nnx.Linear):
         def __call__(self, x):
             self.sow(Loss, "penalty", 5.0)
             return super().__call__(x)
 
     model = adapt(lambda rngs: Penalised(3, 2, rngs=rngs))
-    task = TrainTask(lambda variables, x: model.apply(variables, x), optax.sgd(0.1), mse, DATA[:1])
+    apply = {
+        False: lambda variables, x: model.apply(variables, x),
+        True: lambda variables, x, mutable: model.apply(variables, x, mutable=["batch_stats"]),
+    }[takes_mutable]
+    task = TrainTask(apply, optax.sgd(0.1), mse, DATA[:1])
     with pytest.warns(UserWarning, match="'penalty' into \"losses\""):
         last(TrainLoop(model.init, task, KEY, devices=1, stdout=False))
 
@@ -347,3 +353,26 @@ def test_a_module_holds_the_weights_to_evaluate():
     expected = optax.contrib.schedule_free_eval_params(end.optimizer_state, end.model_params)
     assert_close(model.module(end).kernel[...], expected["kernel"])
     assert not np.allclose(expected["kernel"], end.model_params["kernel"], atol=1e-4)
+
+
+def test_a_new_run_builds_the_model_anew():
+    model = adapt(lambda rngs: nnx.Dropout(rate, rngs=rngs))
+    rate = 0.0
+    assert_same(_training_call(model)[0], X)
+    rate = 1.0
+    assert not _training_call(model)[0].any()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+def test_the_loop_places_an_annotated_model():
+    model, data = adapt(Annotated), [(X, np.tile(Y, 2))]
+    task = {"trainable": model.select(nnx.PathContains("hidden"))}
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("batch", "model"))
+    with pytest.warns(UserWarning, match="odd|mean"):  # They do not fit the mesh.
+        split = last(make_loop(model, data, task=task, devices=mesh))
+    kernel = split.model_params["hidden"]["kernel"].value
+    assert kernel.sharding.shard_shape(kernel.shape) == (3, 2)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*annotat")
+        assert_close(split.variables, last(make_loop(model, data, task=task)).variables)

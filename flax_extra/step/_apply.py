@@ -70,12 +70,15 @@ class Forward:
                 outputs = run(False)
             self._warn_of(dropped)
             return outputs, {}
-        result = run(subtract_filters(self._mutable, list(fixed)) if fixed else self._mutable)
+        with watching_dropped_losses() as dropped:
+            result = run(subtract_filters(self._mutable, list(fixed)) if fixed else self._mutable)
         if not _has_collections(result):
             raise ValueError(
                 "apply must return (outputs, collections) when it is given mutable=..., "
                 "as Flax's does: pass its keyword arguments on to model.apply"
             )
+        if "losses" not in result[1]:  # A wrapper may pass on a `mutable` of its own.
+            self._warn_of(dropped)
         return result[0], result[1]
 
     def _with_streams(
@@ -106,8 +109,8 @@ class Forward:
         if dropped and not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f'the model sows {dropped[0]!r} into "losses", but apply takes no mutable=, so '
-                "that term is left out of the loss: pass the keyword arguments on, as in "
+                f'the model sows {dropped[0]!r} into "losses", but apply does not pass mutable= '
+                "on, so that term is left out of the loss: pass the keyword arguments on, as in "
                 "lambda variables, x, **kwargs: model.apply(variables, x, **kwargs)",
                 stacklevel=2,
             )
