@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -28,6 +27,10 @@ MakeProgram = Callable[[Placement], Program]
 # Beyond these, a loss has grown or a weight is large as they do not in a healthy run.
 _GROWTH, _LARGE_WEIGHT = 1e3, 1e4
 _SMALLER_STEPS = "lower the learning rate, warm it up, or clip the gradients"
+_ONLY_COMPILED = (
+    "The compiled step fails, but not when its operations run one by one, so the operation is "
+    "unknown: a value may lie at the very edge of its type's range."
+)
 _OVERFLOWS = frozenset(
     {"add", "add_any", "sub", "mul", "square", "exp", "exp2", "expm1", "sinh", "cosh", "pow"}
     | {"convert_element_type", "reduce_sum", "reduce_prod", "cumsum", "cumprod", *core.PRODUCTS}
@@ -69,16 +72,8 @@ class Examination:
         jaxpr, blame, victim = self._follow(make_program)
         phase = self._phase(blame)
         rows = self._rows() if self._depends_on_rows(phase, blame) else []
-        where, notes = (
-            None,
-            [
-                "The compiled step fails, but not when its operations run one by one, so the "
-                "operation is unknown: a value may lie at the very edge of its type's range."
-            ],
-        )
-        if blame is not None:
-            where = _where(jaxpr, blame, phase, victim)
-            notes = list(_account(blame.cause, phase))
+        where = None if blame is None else _where(jaxpr, blame, phase, victim)
+        notes = [_ONLY_COMPILED] if blame is None else list(_account(blame.cause, phase))
         signs = list(self._signs_of_large_steps(losses)) if phase in ("forward", "backward") else []
         notes += signs or self._about_rows(rows, phase)
         if (scale := self._fault.stuck_scale) is not None:
@@ -232,9 +227,8 @@ def _account(cause: Cause, phase: Phase) -> Iterator[str]:
     elif phase == "optimizer":
         yield f"The loss and the gradients were finite: {_SMALLER_STEPS}."
     elif name in _OVERFLOWS and "inf" in cause.value and not _POLES & set(cause.operands):
-        largest = float(jnp.finfo(cause.dtype).max)
-        wider = " Use bfloat16, or keep this part in float32." * (cause.dtype == "float16")
-        yield f"That is an overflow of {cause.dtype}, whose range ends at {largest:.5g}.{wider}"
+        advice = ", whose range ends at 65504: use bfloat16, or keep this part in float32"
+        yield f"That is an overflow of {cause.dtype}{advice if cause.dtype == 'float16' else ''}."
     elif phase == "backward":
         yield (
             "The loss was finite, but not its gradient. Keep the operation's input away from "

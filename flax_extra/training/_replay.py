@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from flax_extra._internal.batch import Batch
@@ -295,7 +296,7 @@ def _checksum(batch: Batch) -> int:
     for leaf in jax.tree.leaves(batch):
         is_placed = isinstance(leaf, jax.Array)
         for part in [shard.data for shard in leaf.addressable_shards] if is_placed else [leaf]:
-            is_key = jax.dtypes.issubdtype(part.dtype, jax.dtypes.prng_key)
+            is_key = jnp.issubdtype(part.dtype, jax.dtypes.prng_key)
             values = np.asarray(jax.random.key_data(part) if is_key else part)
             total = zlib.crc32(values.tobytes(), total)
     return total

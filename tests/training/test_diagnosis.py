@@ -361,6 +361,17 @@ def test_a_mesh_of_the_users_own():
     check(diagnose(loop), 3, "backward", [2, 5], "Scaled/scale: sqrt at", "sqrt")
 
 
+def test_a_shard_map_of_the_users_own_is_one_operation():
+    def loss(outputs, targets):
+        rows = jax.sharding.PartitionSpec("batch")
+        logs = jax.shard_map(jnp.log, in_specs=rows, out_specs=rows)(abs(targets))  # mapped
+        return mse(outputs, logs)
+
+    mesh = jax.sharding.Mesh(jax.devices(), ("batch",))
+    loop = make_loop(LINEAR, spoiled(0, side=1), loss=loss, devices=mesh)
+    check(diagnose(loop), 3, "forward", [2, 5], "shard_map", "mapped")
+
+
 def test_many_rows_are_cut_short_in_print():
     diagnosis = Diagnosis(1, "data", list(range(100)), "inputs")
     assert repr(diagnosis).endswith("10, 11, and 88 more])")

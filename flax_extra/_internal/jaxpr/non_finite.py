@@ -177,13 +177,13 @@ class Evaluation:
             return self._while(eqn, operands, context)
         if name == "cond":
             return self._run(bodies[int(operands[0].array)], operands[1:], context)
-        if bodies:
-            return self._run(bodies[0], operands, context)
+        if bodies or "call_jaxpr" in eqn.params:
+            return self._run(bodies[0] if bodies else eqn.params["call_jaxpr"], operands, context)
         arrays = _bound(eqn, [operand.array for operand in operands])
         return [self._tagged(eqn, operands, i, array, context) for i, array in enumerate(arrays)]
 
     def _scan(self, eqn: JaxprEqn, operands: list[_Value], context: _Context) -> list[_Value]:
-        n_constants, n_carried = core.scan_counts(eqn)
+        n_constants, n_carried = _scan_counts(eqn)
         constants, rest = operands[:n_constants], operands[n_constants:]
         carry, order = rest[:n_carried], -1 if eqn.params["reverse"] else 1
         outputs: list[list[_Value]] = []
@@ -246,6 +246,14 @@ class Evaluation:
         if any(map(is_transposed, context.equations)):
             tags = np.where(is_bad, tags | 1, tags)
         return _Value(array, tags.astype(np.int32))
+
+
+def _scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """As `core.scan_counts`, also for the scan of a backward pass, which is laid out otherwise."""
+    if "ft_in" not in eqn.params:
+        return core.scan_counts(eqn)
+    constants, carry, _ = eqn.params["ft_in"].unpack()
+    return len(constants), len(carry)
 
 
 def _inherited(eqn: JaxprEqn, operands: list[_Value], which: int, result: PyTree) -> _Tags:
@@ -370,5 +378,5 @@ def _non_finite(array: PyTree) -> NDArray[np.bool_] | None:
     return np.asarray(~is_finite)
 
 
-def _spelled(number: np.generic) -> str:
+def _spelled(number: np.generic | NDArray[np.generic]) -> str:
     return f"{number.item():.4g}".replace("nan", "NaN")
