@@ -7,6 +7,7 @@ one with the mark `devices(n)`, and one that passes such a count to a loop.
 
 import os
 import re
+from importlib import metadata
 
 import hypothesis
 import pytest
@@ -16,6 +17,16 @@ from tests.environment import with_cpu_devices
 _PLATFORM = os.environ.get("FLAX_EXTRA_TEST_PLATFORM", "cpu")
 _MOST_DEVICES_NEEDED = 4
 
+# Nearly all of a test's time is compilation, which these make two to four times as fast.
+_QUICK_COMPILATION = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+]
+if metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it has dropped.
+    _QUICK_COMPILATION.append("--xla_cpu_use_fusion_emitters=false")
+if _PLATFORM == "cpu":  # The user's own flags come last, and so win.
+    os.environ["XLA_FLAGS"] = " ".join([*_QUICK_COMPILATION, os.environ.get("XLA_FLAGS", "")])
 os.environ.update(with_cpu_devices(os.environ.get("FLAX_EXTRA_TEST_DEVICES", _MOST_DEVICES_NEEDED)))
 os.environ["JAX_PLATFORMS"] = _PLATFORM
 # Tests start processes that share the accelerator, of which JAX would reserve most for the first.

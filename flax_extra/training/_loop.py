@@ -1,10 +1,9 @@
 """The loop: when to step, when to hand out a checkpoint, and when to stop."""
 
-import copy
-import dataclasses
 import functools
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Iterator
 
 import jax
@@ -16,15 +15,12 @@ from flax_extra._internal.batch import Batch, arguments
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.in_flight import InFlight
 from flax_extra._internal.memory import explaining_exhaustion
-from flax_extra._internal.origin import Loan, Origin, Work, with_origin
 from flax_extra._internal.processes import gather_bytes
 from flax_extra.checkpoint import Reader
 from flax_extra.data import Cursor, Fetched, as_side
-from flax_extra.optimizer import is_static_loss_scale
 from flax_extra.sharding import Placement
 from flax_extra.state import Checkpoint, Progress
 from flax_extra.step import (
-    GRADIENTS_NORM,
     DefaultStep,
     OwnStep,
     StepTask,
@@ -36,12 +32,13 @@ from flax_extra.step import (
     mutable_filter,
 )
 from flax_extra.training._blueprint import Arrays
-from flax_extra.training._hyperparameters import Hyperparameters
+from flax_extra.training._checkpoints import Checkpoints
 from flax_extra.training._messages import announce, model_summary, no_room
 from flax_extra.training._program import Program
 from flax_extra.training._replay import Replays
 from flax_extra.training._resume import LoopState, has_stopped_early
-from flax_extra.training._runner import Dispatch, Runner
+from flax_extra.training._runner import Dispatch, OnStep, Runner
+from flax_extra.training._script import Script
 from flax_extra.training._start import Source, Starter, adopted, look_up
 from flax_extra.training._stopping import Stopper
 from flax_extra.typing import Devices, Init, PyTree, Strategy, Variables
@@ -122,10 +119,10 @@ class TrainLoop:
         self.n_steps = n_steps
         self._interval = whole_number("n_steps_per_checkpoint", n_steps_per_checkpoint)
         self._capacity = whole_number("n_steps_per_dispatch", n_steps_per_dispatch)
-        self._on_step, self._look_ahead, self._donates = on_step, look_ahead, donate_checkpoints
+        self._look_ahead, self._donates, self._has_trained = look_ahead, donate_checkpoints, False
         self._placement = placement = Placement(devices, strategy, axis_name)
         self._announce = functools.partial(announce, to_stdout=stdout)
-        self._stopper, self._loan = Stopper(), Loan()
+        self._stopper = Stopper()
         in_flight: InFlight[Dispatch] = InFlight()
         self._cursor = Cursor(
             task.data,
@@ -151,18 +148,29 @@ class TrainLoop:
             )
             starter = make_starter(source)
             self._blueprint = blueprint = starter.blueprint
-            self._replays = Replays(
+            self._replays = replays = Replays(
                 self._cursor,
                 blueprint,
                 lambda placement: Program(make_step(placement), blueprint, key, 1),
                 donates=donate_checkpoints,
             )
-            report = None if on_step is None else self._report
+            report = None if on_step is None else _reporter(on_step, weakref.proxy(self))
             self._runner = Runner(
-                step, blueprint, key, self._capacity, in_flight, report, self._replays.of
+                step, blueprint, key, self._capacity, in_flight, report, replays.of
             )
-            changes = self._start(source, starter, task, key)
-            self._replays.begin_run(source, make_starter, changes)
+            script, arrays = Script(task, starter, key), starter.arrays()
+            self._checkpoints = Checkpoints(
+                self._runner,
+                self._cursor,
+                self._stopper,
+                replays,
+                script,
+                placement.layout,
+                donates=donate_checkpoints,
+            )
+            changes = script.changes(source, arrays, self._announce)
+            self._start(source.checkpoint, blueprint.with_optimizer_leaves(arrays, changes))
+            replays.begin_run(source, make_starter, changes)
             if self._stopper.agreed:  # Nothing has been trained, so there is nothing to save.
                 self._stopper.exit()
         if stdout:
@@ -246,8 +254,10 @@ class TrainLoop:
         arrays = adopted(checkpoint, self._blueprint, put)
         self._cursor.seek(checkpoint, skip=True)
         self._cursor.pass_over_used()
-        self._load(arrays, checkpoint.replace(run_id=checkpoint.run_id or self._previous.run_id))
+        run_id = checkpoint.run_id or self._checkpoints.previous.run_id
+        self._checkpoints.go_on_from(checkpoint.replace(run_id=run_id), arrays)
         self._replays.begin_at(checkpoint)
+        self._is_resuming = False
 
     def trace_step(self) -> jax.stages.Traced:
         """Returns the step as JAX traces it for the first batch, to inspect or to lower.
@@ -270,8 +280,6 @@ class TrainLoop:
         first: Fetched | None = None
         if self._look_ahead or (callable(source.target) and input_sample is None):
             first = self._cursor.sample(step + 1)
-            if self._stopper.agreed:
-                self._stopper.exit()
             if first is None and step == 0:
                 raise ValueError(
                     "the data is empty: it gave no batch. A generator that was used up must be "
@@ -284,62 +292,21 @@ class TrainLoop:
             return self._placement.put(arguments(as_side(input_sample)))
         return None if first is None else self._placement.put_batch(first.batch).inputs
 
-    def _start(
-        self, source: Source, starter: Starter, task: TrainTask | StepTask, key: jax.Array
-    ) -> dict[int, object]:
-        """Loads the first arrays, and returns what the script has changed in the optimizer's."""
-        arrays, checkpoint = starter.arrays(), source.checkpoint
-        changes: dict[int, object] = {}
-        is_static = isinstance(task, TrainTask) and is_static_loss_scale(task.optimizer)
-        self._hyperparameters = hyperparameters = Hyperparameters(
-            self._blueprint.shapes.state.optimizer_state, has_static_scale=is_static
-        )
-        indices = list(hyperparameters.constants.values())
-        script = hyperparameters.values(starter.fresh_optimizer_leaves(indices) if indices else [])
-        bits = np.asarray(jax.random.key_data(key)).tolist()
-        self._script = LoopState(bits, script, splits=starter.splits or None)
-        if checkpoint is None:
-            checkpoint = Checkpoint(0)
-        else:
-            then = LoopState.of(checkpoint)
-            then.announce_changed_key(bits, self._announce)
-            # With no record to compare, a checkpoint that the user hands over may be their edit.
-            if then.hyperparameters is not None or source.stored is not None:
-                state = arrays.state.optimizer_state
-                changes = hyperparameters.changes(
-                    state, then.hyperparameters or {}, script, self._announce
-                )
-                arrays = self._blueprint.with_optimizer_leaves(arrays, changes)
+    def _start(self, resumed: Checkpoint | None, arrays: Arrays) -> None:
+        checkpoint, self._is_resuming = resumed or Checkpoint(0), resumed is not None
         run_id = checkpoint.run_id or gather_bytes(uuid.uuid4().hex.encode())[0].decode()
-        self._load(jax.block_until_ready(arrays), checkpoint.replace(run_id=run_id))
-        self._is_resuming = source.checkpoint is not None
+        self._checkpoints.go_on_from(
+            checkpoint.replace(run_id=run_id), jax.block_until_ready(arrays)
+        )
         if not self._is_at_n_steps():
             self._cursor.pass_over_used()
-            return changes
+            return
         self._cursor.release(workers_too=True)
         if self._is_resuming and not checkpoint.is_preempted:
             self._announce(
                 f"The run is at step {self.step} already, and n_steps={self._n_steps}: there is "
                 "nothing left to train. Raise n_steps to go on, or start a run in another folder."
             )
-        return changes
-
-    def _load(self, arrays: Arrays, checkpoint: Checkpoint) -> None:
-        then = LoopState.of(checkpoint)
-        self._runner.load(
-            arrays, checkpoint.step, checkpoint.epoch, then.totals, then.n_strikes, then.n_skips
-        )
-        self._stage_state = checkpoint.stage_state
-        self._previous, self._is_resuming, self._has_trained = (
-            _without_arrays(checkpoint),
-            False,
-            False,
-        )
-        self._elapsed = self._data_wait = 0.0
-
-    def _report(self, step: int, epoch: int, loss: float, metrics: dict[str, float]) -> None:
-        if self._on_step is not None:
-            self._on_step(Progress(step, epoch, loss, metrics, n_steps=self._n_steps))
 
     def _next_due(self) -> int:
         start = self._runner.interval_start
@@ -349,12 +316,12 @@ class TrainLoop:
         return self._n_steps is not None and self._runner.step >= self._n_steps
 
     def _is_finished(self) -> bool:
-        if self._is_at_n_steps():
-            return True
-        may_restart = self._n_steps is not None
-        return self._look_ahead and not self._cursor.has_more(
-            self.step + 1, may_restart=may_restart
-        )
+        if self._is_at_n_steps() or not self._look_ahead:
+            return self._is_at_n_steps()
+        started = time.perf_counter()
+        has_more = self._cursor.has_more(self.step + 1, may_restart=self._n_steps is not None)
+        self._checkpoints.data_wait += time.perf_counter() - started
+        return not has_more
 
     def _advance_once(self, due: int) -> Checkpoint:
         with self._stopper.catching_termination():
@@ -370,49 +337,47 @@ class TrainLoop:
             with stopper.holding_interrupts(), explaining_exhaustion(no_room(self._donates)):
                 checkpoint = self._unfinished_checkpoint() or self._next_checkpoint(due)
         if checkpoint is None and (stopper.is_delivered or stopper.requested):
-            stopper.is_delivered = False
             stopper.exit()
         return checkpoint
 
     def _unfinished_checkpoint(self) -> Checkpoint | None:
         """Hands out again the checkpoint that a run resumes from, if its stages must see it."""
-        is_resuming, self._is_resuming, stored = self._is_resuming, False, self._previous
+        is_resuming, self._is_resuming = self._is_resuming, False
+        stored, again = self._checkpoints.previous, self._checkpoints.again
         if not (is_resuming and (stored.is_preempted or has_stopped_early(stored))):
             return None
         is_last = self._is_finished()
         if stored.is_preempted and (is_last or LoopState.of(stored).is_due):
             self._runner.begin_interval()
-            return self._again(is_last=is_last, is_due=True, is_repeat=False)
+            return again(self._n_steps, is_last=is_last, is_due=True, is_repeat=False)
         if has_stopped_early(stored) and not is_last:
-            return self._again(is_last=False, is_due=True, is_repeat=True)
+            return again(self._n_steps, is_last=False, is_due=True, is_repeat=True)
         return None
 
     def _next_checkpoint(self, due: int) -> Checkpoint | None:
-        runner, started = self._runner, time.perf_counter()
+        runner, checkpoints, started = self._runner, self._checkpoints, time.perf_counter()
         try:
             runner.raise_if_diverged()
             self._train(due if self._n_steps is None else min(due, self._n_steps))
             has_trained = runner.step > runner.interval_start
             # Fetching comes first, so that it overlaps with the steps still in flight.
-            is_last = has_trained and self._timed(self._is_finished)
+            is_last = has_trained and self._is_finished()
             runner.finish()
         finally:
-            self._elapsed += time.perf_counter() - started
+            checkpoints.elapsed += time.perf_counter() - started
         if has_trained:
-            return self._checkpoint(is_last=is_last, is_due=is_last or runner.step == due)
-        if self._stopper.agreed and self._has_trained and not self._previous.is_last:
+            self._has_trained = True
+            is_due = is_last or runner.step == due
+            return checkpoints.new(self._n_steps, is_last=is_last, is_due=is_due)
+        if self._stopper.agreed and self._has_trained and not checkpoints.previous.is_last:
             # The signal has cut the data off, and `every` may have left the last step unsaved.
-            return self._again(is_last=False, is_due=False, is_repeat=True)
+            return checkpoints.again(self._n_steps, is_last=False, is_due=False, is_repeat=True)
         return None
 
     def _train(self, last: int) -> None:
-        runner, stopper, take, now = (
-            self._runner,
-            self._stopper,
-            self._cursor.take,
-            time.perf_counter,
-        )
-        may_restart, capacity, waited = self._n_steps is not None, self._capacity, 0.0
+        runner, stopper, loan = self._runner, self._stopper, self._checkpoints.loan
+        take, now, waited = self._cursor.take, time.perf_counter, 0.0
+        may_restart, capacity = self._n_steps is not None, self._capacity
         work: list[Fetched] = []
         self._cursor.allow_reading_to(last)
         try:
@@ -425,7 +390,7 @@ class TrainLoop:
                 waited += now() - started
                 if fetched is None:
                     return
-                self._loan.has_ended = True
+                loan.has_ended = True
                 if capacity == 1:
                     runner.train_one(*fetched)
                 else:
@@ -436,87 +401,14 @@ class TrainLoop:
                     runner.train_several(full)
                 stopper.allow_interrupt()
         finally:
-            self._data_wait += waited
+            self._checkpoints.data_wait += waited
             runner.train_several(work)  # Also if the loader failed: these batches count as used.
 
-    def _timed(self, fetch: Callable[[], bool]) -> bool:
-        started = time.perf_counter()
-        result = fetch()
-        self._data_wait += time.perf_counter() - started
-        return result
 
-    def _checkpoint(self, *, is_last: bool, is_due: bool) -> Checkpoint:
-        runner = self._runner
-        self._replays.let_go()
-        arrays, weights_norm = runner.snapshot(copy=not self._donates)
-        n_completed, metrics = runner.step - runner.interval_start, runner.tally.metrics()
-        built_in = {"seconds_per_step": self._elapsed / n_completed}
-        built_in |= {name: x for name, x in metrics.items() if name == GRADIENTS_NORM}
-        built_in |= {"weights_l2norm": weights_norm, **metrics}
-        rates = self._hyperparameters.metrics(arrays.state.optimizer_state)
-        summary = Checkpoint(
-            runner.step,
-            loss=metrics["loss"],
-            n_completed_steps=n_completed,
-            elapsed_time=self._elapsed,
-            metrics={"train": built_in | {n: x for n, x in rates.items() if n not in metrics}},
-            run_id=self._previous.run_id,
-            epoch=runner.epoch,
-        )
-        work = Work(runner.n_examples, runner.tally.n_terms, self._data_wait)
-        checkpoint = self._handed_out(summary, arrays, Origin(work=work), is_last, is_due)
-        self._elapsed = self._data_wait = 0.0
-        self._has_trained = True
-        runner.begin_interval()
-        return checkpoint
+def _reporter(on_step: Callable[[Progress], object], loop: TrainLoop) -> OnStep:
+    """`loop` is a weak proxy, so that a dropped loop frees its arrays without a collection."""
 
-    def _again(self, *, is_last: bool, is_due: bool, is_repeat: bool) -> Checkpoint:
-        self._replays.let_go()
-        arrays, _ = self._runner.snapshot(copy=not self._donates)
-        summary = self._previous.replace(metrics={"train": self._previous.metrics.get("train", {})})
-        return self._handed_out(summary, arrays, Origin(is_repeat=is_repeat), is_last, is_due)
+    def report(step: int, epoch: int, loss: float, metrics: dict[str, float]) -> None:
+        on_step(Progress(step, epoch, loss, metrics, n_steps=loop.n_steps))
 
-    def _handed_out(
-        self, summary: Checkpoint, arrays: Arrays, origin: Origin, is_last: bool, is_due: bool
-    ) -> Checkpoint:
-        """Completes a checkpoint with the arrays and with all that a resume needs."""
-        runner, whole = self._runner, arrays.as_checkpoint(summary.step)
-        data_state = self._cursor.data_state()
-        is_preempted = self._stopper.is_delivered = self._stopper.agreed
-        loop_state = self._script._replace(
-            is_due=is_due,
-            totals=None if is_due else runner.tally.totals,
-            n_strikes=runner.watch.n_strikes,
-            n_skips=runner.watch.n_skips,
-        )
-        self._loan = Loan()
-        origin = dataclasses.replace(
-            origin,
-            frozen=frozenset(arrays.frozen.leaves),
-            loop_state=loop_state._asdict(),
-            loan=self._loan if self._donates else None,
-            stop=self._stopper,
-        )
-        checkpoint = summary.replace(
-            model_params=whole.model_params,
-            model_state=whole.model_state,
-            optimizer_state=whole.optimizer_state,
-            is_last=is_last or is_preempted,
-            is_preempted=is_preempted,
-            data_state=data_state,
-            stage_state=copy.deepcopy(self._stage_state),
-            n_steps=self._n_steps,
-            layout=self._placement.layout,
-        )
-        self._previous = _without_arrays(checkpoint)
-        if checkpoint.is_last:
-            self._cursor.release(workers_too=True)
-        checkpoint = with_origin(checkpoint, origin, trained=True)
-        self._replays.begin_at(checkpoint)
-        return checkpoint
-
-
-def _without_arrays(checkpoint: Checkpoint) -> Checkpoint:
-    origin = Origin(loop_state=LoopState.of(checkpoint)._asdict())
-    bare = checkpoint.replace(model_params={}, model_state={}, optimizer_state=None)
-    return with_origin(bare, origin, trained=False)
+    return report

@@ -69,7 +69,7 @@ class Program:
         self._snapshots: dict[bool, jax.stages.Compiled] = {}
         self._traces: dict[Hashable, tuple[jax.stages.Traced, Columns]] = {}
         self._structure = jax.tree.structure(blueprint.shapes.state)
-        self.steps: dict[Hashable, CompiledStep] = {}
+        self._steps: dict[Hashable, CompiledStep] = {}
 
     def state_of(self, leaves: Leaves) -> TrainState:
         state: TrainState = jax.tree.unflatten(self._structure, leaves)
@@ -95,12 +95,13 @@ class Program:
             self._traces[shapes] = traced, self._columns
         return self._traces[shapes][0]
 
-    def compile(self, shapes: Hashable, n_rows: int, *args: PyTree) -> CompiledStep:
-        """Adds the step for batches of these `shapes` to `steps`."""
-        run = self._placement.compiled(lambda: self.trace(*args))
-        step = self.steps[shapes] = CompiledStep(run, self._traces[shapes_of(args[-1])][1], n_rows)
-        warn_of_many_shapes(len(self.steps))
-        return step
+    def compiled(self, n_rows: int, *args: PyTree) -> CompiledStep:
+        """Compiles the step, once for each shape of batch."""
+        if (shapes := shapes_of(args[-1])) not in self._steps:
+            run = self._placement.compiled(lambda: self.trace(*args))
+            self._steps[shapes] = CompiledStep(run, self._traces[shapes][1], n_rows)
+            warn_of_many_shapes(len(self._steps))
+        return self._steps[shapes]
 
     def snapshot(self, leaves: Leaves, *, copy: bool) -> Snapshot:
         """Checks the state, and with `copy` returns arrays that outlive the next step."""

@@ -1,6 +1,5 @@
 """What a loop notes in each checkpoint for a later one, and what that one makes of it."""
 
-from collections.abc import Callable
 from typing import NamedTuple, Self
 
 from flax_extra._internal.origin import origin_of
@@ -35,13 +34,6 @@ class LoopState(NamedTuple):
     def of(cls, checkpoint: Checkpoint) -> Self:
         stored = origin_of(checkpoint).loop_state
         return cls(**{name: stored[name] for name in cls._fields if name in stored})
-
-    def announce_changed_key(self, key: list[int], announce: Callable[[str], None]) -> None:
-        if self.key not in (None, key):
-            announce(
-                "The run was started with another random key: from here on, dropout and other "
-                "random draws follow the new rnkey."
-            )
 
 
 def has_stopped_early(checkpoint: Checkpoint) -> bool:

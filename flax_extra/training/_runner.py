@@ -55,11 +55,9 @@ class Runner:
     ) -> None:
         self._shapes, self._replay = blueprint.shapes, replay
         self._program = Program(step, blueprint, key, capacity)
-        self._placement, self._capacity, self._max_skips = (
-            blueprint.placement,
-            capacity,
-            step.max_skips,
-        )
+        self._placement, self._capacity = blueprint.placement, capacity
+        self._max_skips = step.max_skips
+        self._steps: dict[Hashable, CompiledStep] = {}  # By keys that are quick to make.
         self._in_flight, self._on_step = in_flight, on_step
         # Processes must notice a fault at the same step, so they cannot go by their clocks.
         self._read_seconds = _READ_SECONDS if on_step is None and jax.process_count() == 1 else 0.0
@@ -109,7 +107,8 @@ class Runner:
         else:
             batch = self._placement.put_batch(batch)
             shapes = shapes_of(batch)
-        step = self._program.steps.get(shapes) or self._compile(shapes, batch.n_rows, batch)
+        if (step := self._steps.get(shapes)) is None:
+            step = self._steps[shapes] = self._compiled(batch, batch)
         self._leaves, self._clock, record = step.run(
             self._leaves, self._clock, self._frozen_leaves, batch
         )
@@ -123,9 +122,8 @@ class Runner:
         for shapes, alike in itertools.groupby(work, key=lambda fetched: shapes_of(fetched.batch)):
             batches, epochs = zip(*alike, strict=True)
             stacked = self._stacked(batches)
-            step = self._program.steps.get(shapes) or self._compile(
-                shapes, batches[0].n_rows, stacked
-            )
+            if (step := self._steps.get(shapes)) is None:
+                step = self._steps[shapes] = self._compiled(batches[0], stacked)
             self._leaves, self._clock, record = step.run(
                 self._leaves, self._clock, self._frozen_leaves, stacked
             )
@@ -137,13 +135,7 @@ class Runner:
     def try_step(self, batch: Batch) -> Records:
         """Trains one step and returns its record, which nothing else gets to see."""
         work: PyTree = self._work_of(batch)
-        # These are the keys under which `train_one` and `train_several` keep the compiled steps.
-        shapes = shapes_of(work if self._capacity == 1 else batch)
-        x, y = batch
-        is_plain = type(x) is type(y) is np.ndarray and self._placement.is_single_device
-        if is_plain and self._capacity == 1:
-            shapes = (x.shape, x.dtype, y.shape, y.dtype)
-        step = self._program.steps.get(shapes) or self._compile(shapes, batch.n_rows, work)
+        step = self._compiled(batch, work)
         self._leaves, self._clock, record = step.run(
             self._leaves, self._clock, self._frozen_leaves, work
         )
@@ -182,9 +174,9 @@ class Runner:
     def _work_of(self, batch: Batch) -> PyTree:
         return self._placement.put_batch(batch) if self._capacity == 1 else self._stacked((batch,))
 
-    def _compile(self, shapes: Hashable, n_rows: int, work: PyTree) -> CompiledStep:
+    def _compiled(self, batch: Batch, work: PyTree) -> CompiledStep:
         args = self._leaves, self._clock, self._frozen_leaves, work
-        return self._program.compile(shapes, n_rows, *args)
+        return self._program.compiled(batch.n_rows, *args)
 
     def _stacked(self, batches: tuple[Batch, ...]) -> tuple[Batch, jax.typing.ArrayLike]:
         """Stacks batches, repeating the last so that every stack has the same shape."""

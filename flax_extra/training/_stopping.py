@@ -28,13 +28,15 @@ _NOTICE_SECONDS = 1.5
 
 
 class Stopper:
-    """Decides whether the loop should stop, from the signals that have not yet had their effect."""
+    """Decides whether the loop should stop, from the signals that have not yet had their effect.
 
-    # Whether a checkpoint has been marked `is_preempted`, so that the loop may exit.
-    is_delivered = False
+    Attributes:
+        requested: Whether this process has received SIGTERM.
+        is_delivered: Whether a checkpoint has been marked `is_preempted`, so the loop may exit.
+    """
 
     def __init__(self) -> None:
-        self.requested = self._agreed = False
+        self.requested = self._agreed = self.is_delivered = False
         self._is_alone = jax.process_count() == 1
         self._interrupt: Callable[[], object] | None = None
         self._stuck_fetch: FrameType | None = None
@@ -100,7 +102,7 @@ class Stopper:
 
     def exit(self) -> None:
         """Ends the process as SIGTERM asked, unwinding the user's code on the way."""
-        self.requested = self._agreed = False
+        self.requested = self._agreed = self.is_delivered = False
         raise SystemExit(TERMINATED)
 
     def exit_soon(self) -> None:

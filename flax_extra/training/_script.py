@@ -1,0 +1,51 @@
+"""The settings of the script that is running, against those that a checkpoint was trained with."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from flax_extra.optimizer import is_static_loss_scale
+from flax_extra.step import StepTask, TrainTask
+from flax_extra.training._blueprint import Arrays
+from flax_extra.training._hyperparameters import Hyperparameters
+from flax_extra.training._resume import LoopState
+from flax_extra.training._start import Source, Starter
+
+
+class Script:
+    """What the script asks for that a checkpoint would otherwise override or hide.
+
+    Attributes:
+        hyperparameters: Those that live in the optimizer's state.
+        loop_state: The script's settings, as each checkpoint records them.
+    """
+
+    def __init__(self, task: TrainTask | StepTask, starter: Starter, key: jax.Array) -> None:
+        is_static = isinstance(task, TrainTask) and is_static_loss_scale(task.optimizer)
+        shapes = starter.blueprint.shapes.state.optimizer_state
+        self.hyperparameters = Hyperparameters(shapes, has_static_scale=is_static)
+        indices = list(self.hyperparameters.constants.values())
+        values = self.hyperparameters.values(
+            starter.fresh_optimizer_leaves(indices) if indices else []
+        )
+        bits = np.asarray(jax.random.key_data(key)).tolist()
+        self.loop_state = LoopState(bits, values, splits=starter.splits or None)
+
+    def changes(
+        self, source: Source, arrays: Arrays, announce: Callable[[str], None]
+    ) -> dict[int, object]:
+        """Announces what has changed, and returns new values for the optimizer's leaves."""
+        if source.checkpoint is None:
+            return {}
+        then, now = LoopState.of(source.checkpoint), self.loop_state
+        if then.key not in (None, now.key):
+            announce(
+                "The run was started with another random key: from here on, dropout and other "
+                "random draws follow the new rnkey."
+            )
+        # With no record to compare, a checkpoint that the user hands over may be their own edit.
+        if then.hyperparameters is None and source.stored is None:
+            return {}
+        values = then.hyperparameters or {}, now.hyperparameters or {}
+        return self.hyperparameters.changes(arrays.state.optimizer_state, *values, announce)
