@@ -13,14 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import unflatten_dict
-from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 from numpy.typing import NDArray
 
 from flax_extra._internal.checks import floating_dtype, optional_import
 from flax_extra._internal.files import local_folder
-from flax_extra._internal.processes import on_first
+from flax_extra._internal.processes import on_first, to_host
 from flax_extra._internal.trees import by_name, leaves, path_name
 from flax_extra.typing import PyTree
 
@@ -109,13 +108,6 @@ def mismatches(found: Mapping[str, _Tensor], wanted: Mapping[str, jax.Array]) ->
         ],
     }
     return "; ".join(f"{kind}: {', '.join(names)}" for kind, names in kinds.items() if names)
-
-
-def to_host(leaf: ArrayLike) -> _Tensor:
-    """Returns the whole array. If it is spread over several processes, all must call this."""
-    if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
-        leaf = multihost_utils.process_allgather(leaf, tiled=True)
-    return np.asarray(leaf)
 
 
 def read_index(index: Path) -> dict[Path, list[str]]:

@@ -14,9 +14,10 @@ import sys
 import tempfile
 import time
 
+from benchmarks.peers.__main__ import HEADER
+
 PARTS = ("check", "gpt2", "alexnet", "rnnlm")
 LIMIT_SECONDS = 470
-HEADER = "| Work | flax_extra | Peer | Peer's figure | Ratio | Range | Reach | Aim |"
 
 
 def main():
@@ -42,7 +43,7 @@ def main():
             if not failed:
                 run("check", "compare", f"{folder}/cpu.npz")
     if races := [part for part in parts if part != "check"]:
-        print(f"\n{HEADER}\n{'|---' * 8}|", flush=True)
+        print(f"\n{HEADER}", flush=True)
     for race in races:
         run("races", race)
     sys.exit("\n".join(failed) or None)

@@ -14,6 +14,7 @@ import sys
 ROWS = (
     "mlp",
     "dispatch",
+    "gpt2",
     "rnnlm",
     "alexnet",
     "singd_groups",
@@ -22,7 +23,7 @@ ROWS = (
     "nnx_overhead",
     "loader_overlap",
 )
-HEADER = "| Work | flax_extra | Peer | Peer's figure | Ratio | Range | Reach | Aim |"
+HEADER = "| Work | flax_extra | Peer | Peer's figure | Ratio | Range |\n" + "|---" * 6 + "|"
 
 
 def main():
@@ -35,7 +36,7 @@ def main():
     if args.rounds < 1:
         parser.error(f"--rounds must be at least 1, but got {args.rounds}")
 
-    print(f"{HEADER}\n{'|---' * 8}|", flush=True)
+    print(HEADER, flush=True)
     command = [sys.executable, "-m", "benchmarks.peers.race", str(args.rounds)]
     failed = [row for row in args.rows or ROWS if subprocess.run([*command, row]).returncode]
     # Only now, or this process would hold the accelerator that the rows need.

@@ -51,8 +51,8 @@ def in_torch(channels_last=False, images=BATCHES):
 
 
 PEERS = [
-    Peer("stock Flax", in_flax(StockAlexNet()), reach="0.85, and 0.6 in memory"),
-    Peer("PyTorch", in_torch, aim="below 1"),
-    Peer("PyTorch, channels last", lambda: in_torch(channels_last=True), aim="below 1"),
+    Peer("stock Flax", in_flax(StockAlexNet())),
+    Peer("PyTorch", in_torch),
+    Peer("PyTorch, channels last", lambda: in_torch(channels_last=True)),
 ]
 RACES = [Race("AlexNet, batch 32", in_flax(AlexNet()), PEERS)]

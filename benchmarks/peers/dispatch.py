@@ -27,8 +27,8 @@ def scan_loop():
 
 
 PEERS = [
-    Peer("tuned jit loop", mlp.tuned_loop, reach="0.75"),
+    Peer("tuned jit loop", mlp.tuned_loop),
     Peer("hand-written scan", scan_loop),
-    Peer(f"Keras, `steps_per_execution={N_STEPS}`", lambda: mlp.keras_fit(N_STEPS), aim="below 1"),
+    Peer(f"Keras, `steps_per_execution={N_STEPS}`", lambda: mlp.keras_fit(N_STEPS)),
 ]
 RACES = [Race(f"MLP, {N_STEPS} steps a dispatch", lambda: mlp.ours(N_STEPS), PEERS)]

@@ -39,7 +39,7 @@ def by_hand(unroll, batches):
 
 
 PEERS = [
-    Peer("unrolled", by_hand(True, BATCHES), reach="1.3", aim="1.0"),
+    Peer("unrolled", by_hand(True, BATCHES)),
     Peer("plain `lax.scan`", by_hand(False, BATCHES[:2])),
 ]
 RACES = [Race(f"CNN, batch 128 in {N_PARTS} micro-batches", ours, PEERS)]

@@ -56,7 +56,7 @@ def keras_fit(steps_per_execution=1):
 
 
 PEERS = [
-    Peer("tuned jit loop", tuned_loop, reach="1.15", aim="1.0"),
+    Peer("tuned jit loop", tuned_loop),
     Peer("tutorial loop", tutorial_loop),
     Peer("Keras `fit`", keras_fit),
 ]

@@ -16,4 +16,4 @@ def ours():
     return loops.train_loop(adapt(make_model), mlp.OPTIMIZER, mlp.BATCHES)
 
 
-RACES = [Race("The MLP in NNX", ours, [Peer("the MLP in Linen", mlp.ours, reach="1.1")])]
+RACES = [Race("The MLP in NNX", ours, [Peer("the MLP in Linen", mlp.ours)])]

@@ -19,12 +19,10 @@ class Turn(NamedTuple):
 
 
 class Peer(NamedTuple):
-    """Something to compare with, and the ratios that we set out to reach and aim for."""
+    """Something to compare with."""
 
     name: str
     prepare: Callable[[], Turn]
-    reach: str = ""
-    aim: str = ""
 
 
 class Race(NamedTuple):
@@ -41,18 +39,18 @@ def run_race(race, n_rounds):
         except ModuleNotFoundError as error:
             if error.name.partition(".")[0] not in PEER_PACKAGES:
                 raise
-            print_line(race.work, "", peer.name, f"skipped: no {error.name}", *[""] * 4)
+            print_line(race.work, "", peer.name, f"skipped: no {error.name}", "", "")
     our_times, *their_times = take_turns([ours, *turns.values()], n_rounds)
     for (peer, turn), times in zip(turns.items(), their_times, strict=True):
         ratios = [a / b for a, b in zip(our_times, times, strict=True)]
         figures = duration(our_times), peer.name, duration(times)
         spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
         ratio = f"{statistics.median(ratios):.2f}"
-        print_line(race.work, *figures, ratio, spread, peer.reach, peer.aim)
+        print_line(race.work, *figures, ratio, spread)
         if ours.temp_bytes and turn.temp_bytes:
             figures = megabytes(ours), peer.name, megabytes(turn)
             ratio = f"{ours.temp_bytes / turn.temp_bytes:.2f}"
-            print_line(f"{race.work}: temporaries", *figures, ratio, "", "", "")
+            print_line(f"{race.work}: temporaries", *figures, ratio, "")
 
 
 def take_turns(turns, n_rounds):

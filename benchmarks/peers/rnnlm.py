@@ -57,8 +57,8 @@ def in_torch(batches=BATCHES):
 
 
 PEERS = [
-    Peer("Flax `LSTMCell`", in_flax(StockRNNLM(nn.LSTMCell)), reach="0.85"),
-    Peer("Flax `OptimizedLSTMCell`", in_flax(StockRNNLM(nn.OptimizedLSTMCell)), reach="0.85"),
-    Peer("PyTorch", in_torch, aim="below 1"),
+    Peer("Flax `LSTMCell`", in_flax(StockRNNLM(nn.LSTMCell))),
+    Peer("Flax `OptimizedLSTMCell`", in_flax(StockRNNLM(nn.OptimizedLSTMCell))),
+    Peer("PyTorch", in_torch),
 ]
 RACES = [Race("RNNLM, 32 x 256", in_flax(RNNLM(VOCAB_SIZE, D_MODEL, deterministic=False)), PEERS)]

@@ -15,9 +15,9 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
+from flax_extra._internal.processes import to_host
 from flax_extra._internal.trees import path_name, record
 from flax_extra.typing import PyTree
 
@@ -154,13 +154,6 @@ def _escape(match: re.Match[str]) -> str:
     return "".join(f"%{byte:02X}" for byte in match[0].encode(errors="surrogatepass"))
 
 
-def _to_host(array: Array) -> HostArray:
-    """Returns the whole of an array, which takes a collective if other processes have shards."""
-    if isinstance(array, np.ndarray) or array.is_fully_addressable or array.is_fully_replicated:
-        return np.asarray(array)
-    return np.asarray(multihost_utils.process_allgather(array, tiled=True))
-
-
 def _encode_array(array: Array, at: Location, arrays: Arrays | None) -> Json:
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
@@ -170,7 +163,7 @@ def _encode_array(array: Array, at: Location, arrays: Arrays | None) -> Json:
     dtype = array.dtype.name if numeric else array.dtype.str
     header = {_TYPE: "array", "dtype": dtype, "shape": list(array.shape)}
     if arrays is None or not numeric or array.size == 0:
-        return {**header, "base64": base64.b64encode(_to_host(array).tobytes()).decode()}
+        return {**header, "base64": base64.b64encode(to_host(array).tobytes()).decode()}
     arrays[at] = array
     return {**header, "at": list(at)}
 

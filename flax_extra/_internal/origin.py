@@ -14,6 +14,9 @@ from flax_extra.typing import Params, PyTree
 if TYPE_CHECKING:
     from flax_extra.state import Checkpoint
 
+# A stage that has ended the run puts True in `stage_state`, under a key that starts with this.
+STOPPED = "stopped/"
+
 
 @dataclass
 class Loan:

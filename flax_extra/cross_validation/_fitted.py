@@ -14,7 +14,7 @@ import numpy as np
 from flax_extra._internal.files import local_folder, write_whole
 from flax_extra._internal.json_values import Arrays, from_json, to_json
 from flax_extra._internal.output import short_name
-from flax_extra._internal.processes import on_first
+from flax_extra._internal.processes import on_first, to_host
 from flax_extra._internal.trees import by_name, with_leaves
 from flax_extra.cross_validation._encoders import Encoder, Scaler
 from flax_extra.cross_validation._features import Array, Table, as_table, column_names, select
@@ -23,7 +23,6 @@ from flax_extra.cross_validation._problems import Classification, Predictions, R
 from flax_extra.random import into_collection
 from flax_extra.step import Streams, modes
 from flax_extra.typing import PyTree, Variables
-from flax_extra.weights import to_host
 
 if TYPE_CHECKING:
     from flax_extra.cross_validation._learner import Learner

@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 import optax
 
-from flax_extra._internal.checks import one_of, whole_number
+from flax_extra._internal.checks import check_optimizer, one_of, whole_number
 from flax_extra._internal.output import short_name
 from flax_extra.cross_validation._features import Table
 from flax_extra.cross_validation._fitted import FittedLearner, fit, load
 from flax_extra.precision import Policy, as_policy
 from flax_extra.state import Progress
-from flax_extra.step import check_metrics, modes
+from flax_extra.step import check_metrics, is_objective, modes
 from flax_extra.typing import Loss, Metric
 
 _ADAM = optax.adam(1e-3)
@@ -61,7 +61,7 @@ class Learner:
     def __post_init__(self) -> None:
         modes(self.model)
         as_policy(self.precision)
-        _check_optimizer(self.optimizer)
+        check_optimizer(self.optimizer)
         whole_number("n_epochs", self.n_epochs)
         whole_number("batch_size", self.batch_size)
         whole_number("seed", self.seed, minimum=0)
@@ -69,6 +69,11 @@ class Learner:
         for name, function in {"loss": self.loss, "on_step": self.on_step}.items():
             if function is not None and not callable(function):
                 raise ValueError(f"{name} must be a function or None, but got {function!r}")
+        if self.loss is not None and is_objective(self.loss):
+            raise ValueError(
+                "a Learner scores its loss on stored outputs, so loss cannot be an objective: pass "
+                "a function of (outputs, targets), or train with a TrainLoop"
+            )
         if self.metrics is not None:
             check_metrics(self.metrics)
             if "loss" in self.metrics:
@@ -104,11 +109,3 @@ class Learner:
     def __repr__(self) -> str:
         settings = f"n_epochs={self.n_epochs}, batch_size={self.batch_size}, seed={self.seed}"
         return f"Learner({short_name(self.model)}, {settings})"
-
-
-def _check_optimizer(optimizer: object) -> None:
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise ValueError(
-            "optimizer must be an optax transformation, such as optax.adam(1e-3), "
-            f"but got {optimizer!r}"
-        )

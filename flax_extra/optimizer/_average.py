@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from flax_extra._internal.trees import nodes_of_type
 from flax_extra.optimizer import _ranges
 from flax_extra.optimizer._loss_scale import LossScaleState
-from flax_extra.optimizer._states import find_states
 from flax_extra.typing import Params, PyTree
 
 _MISPLACED = (
@@ -65,9 +65,9 @@ def average_weights(
 
     def init(params: Params) -> AverageWeightsState:
         inner_state = wrapped.init(params)
-        if find_states(inner_state, AverageWeightsState):
+        if nodes_of_type(inner_state, AverageWeightsState):
             raise ValueError(_MISPLACED)
-        if find_states(inner_state, LossScaleState):
+        if nodes_of_type(inner_state, LossScaleState):
             raise ValueError(
                 "a loss scale must be the outermost transformation, but this one is inside "
                 "average_weights: write dynamic_loss_scale(average_weights(...))"
@@ -103,7 +103,7 @@ def check_average_is_outermost(opt_state: optax.OptState) -> None:
     """Raises if a transformation other than a loss scale could alter the averaged updates."""
     if isinstance(opt_state, LossScaleState):
         opt_state = opt_state.inner_state
-    if any(state is not opt_state for state in find_states(opt_state, AverageWeightsState)):
+    if any(state is not opt_state for state in nodes_of_type(opt_state, AverageWeightsState)):
         raise ValueError(_MISPLACED)
 
 

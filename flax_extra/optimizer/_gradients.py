@@ -10,11 +10,11 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from flax_extra._internal import checks
+from flax_extra._internal.trees import nodes_of_type
 from flax_extra.optimizer._loss_scale import current_scale, find_loss_scale
 from flax_extra.optimizer._singd._backward import Backward, Pool, Result
 from flax_extra.optimizer._singd._curvature import Curvature, weigh
 from flax_extra.optimizer._singd._transform import SINGDState
-from flax_extra.optimizer._states import find_states
 from flax_extra.typing import Params, PyTree, Reduction
 
 _Differentiated = Callable[..., tuple[PyTree, optax.Updates, Curvature | None]]
@@ -113,13 +113,13 @@ def pooled_value_and_grad(
 
 
 def _singd_states(opt_state: optax.OptState) -> list[SINGDState]:
-    if find_states(find_states(opt_state, optax.MultiStepsState), SINGDState):
+    if nodes_of_type(nodes_of_type(opt_state, optax.MultiStepsState), SINGDState):
         raise ValueError(
             "SINGD cannot run under optax.MultiSteps, which keeps only the last micro-batch's "
             "curvature: use TrainTask(n_micro_batches=...), or average the gradients and the "
             "curvature of the micro-batches yourself"
         )
-    return find_states(opt_state, SINGDState)
+    return nodes_of_type(opt_state, SINGDState)
 
 
 def _read(returned: PyTree, has_aux: bool) -> Result:

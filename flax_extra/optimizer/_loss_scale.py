@@ -10,8 +10,8 @@ import optax
 from numpy.typing import NDArray
 
 from flax_extra._internal import checks
+from flax_extra._internal.trees import nodes_of_type
 from flax_extra.optimizer import _ranges
-from flax_extra.optimizer._states import find_states
 from flax_extra.typing import PyTree
 
 # Far enough inside float32's range for the scale and its reciprocal to be normal numbers.
@@ -166,7 +166,7 @@ def find_loss_scale(opt_state: optax.OptState) -> LossScaleState | None:
 
 
 def _refuse_loss_scale(opt_state: optax.OptState) -> None:
-    if find_states(opt_state, LossScaleState):
+    if nodes_of_type(opt_state, LossScaleState):
         raise ValueError(
             "a loss scale must be the outermost transformation, but this one is inside another: "
             "wrap the whole optimizer, once, as in dynamic_loss_scale(optax.chain(...))"

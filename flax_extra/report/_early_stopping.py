@@ -4,10 +4,8 @@ import math
 from typing import Literal, NamedTuple
 
 from flax_extra._internal.checks import one_of, whole_number
+from flax_extra._internal.origin import STOPPED
 from flax_extra.state import Checkpoint
-
-# The loop yields a stored checkpoint again, before it trains, if it has a key that begins so.
-STOPPED = "stopped/"
 
 
 class _Record(NamedTuple):

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 from flax_extra._internal.checks import optional_import
 from flax_extra._internal.files import replacing
+from flax_extra._internal.origin import STOPPED
 from flax_extra._internal.output import html_table, is_main_process
-from flax_extra.report._early_stopping import STOPPED
 from flax_extra.report._events import Event, EventT, metrics_of
 from flax_extra.report._history_file import (
     COUNTERS,

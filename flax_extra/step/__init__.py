@@ -18,7 +18,7 @@ from flax_extra.step._contract import (
 from flax_extra.step._default import DefaultStep
 from flax_extra.step._freezing import Frozen
 from flax_extra.step._modes import Modes, modes, switches
-from flax_extra.step._objective import objective
+from flax_extra.step._objective import is_objective, objective
 from flax_extra.step._own import OwnStep
 from flax_extra.step._scores import Mean, Scores, check_metrics
 from flax_extra.step._scoring import Scoring
@@ -52,6 +52,7 @@ __all__ = [
     "check_metrics",
     "explained",
     "global_norm",
+    "is_objective",
     "modes",
     "mutable_filter",
     "note_dropped_losses",

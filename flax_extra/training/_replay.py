@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from flax_extra._internal.batch import Batch
-from flax_extra._internal.jaxpr.non_finite import to_host
+from flax_extra._internal.jaxpr.non_finite import host_copy
 from flax_extra._internal.processes import gather_json
 from flax_extra.data import Cursor
 from flax_extra.state import Checkpoint
@@ -233,7 +233,7 @@ class _Replay:
             if step in fault.suspects:
                 if fault.stuck_scale is not None:  # A larger one may overflow for no deeper reason.
                     runner.load(self._with_scale(runner.arrays, fault.stuck_scale), step - 1, 0)
-                before, batch = jax.tree.map(_host_copy, (runner.arrays, batch))
+                before, batch = jax.tree.map(_owned, (runner.arrays, batch))
             records = runner.try_step(batch)
             losses[step] = float(records.means[0, 0])
             if before is not None and has_failed(runner, records, fault):
@@ -302,6 +302,6 @@ def _checksum(batch: Batch) -> int:
     return total
 
 
-def _host_copy(leaf: PyTree) -> PyTree:
+def _owned(leaf: PyTree) -> PyTree:
     """A loader may use its buffers again."""
-    return leaf.copy() if isinstance(leaf, np.ndarray) else to_host(leaf)
+    return leaf.copy() if isinstance(leaf, np.ndarray) else host_copy(leaf)

@@ -2,11 +2,9 @@
 
 from typing import NamedTuple, Self
 
-from flax_extra._internal.origin import origin_of
+from flax_extra._internal.origin import STOPPED, origin_of
 from flax_extra.sharding import Splits
 from flax_extra.state import Checkpoint
-
-_STOPPED = "stopped/"
 
 
 class LoopState(NamedTuple):
@@ -39,4 +37,4 @@ class LoopState(NamedTuple):
 def has_stopped_early(checkpoint: Checkpoint) -> bool:
     """Whether a stage had ended the run at this checkpoint."""
     entries = checkpoint.stage_state.items()
-    return any(str(name).startswith(_STOPPED) and value is True for name, value in entries)
+    return any(str(name).startswith(STOPPED) and value is True for name, value in entries)

@@ -12,12 +12,12 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.extend.core import JaxprEqn, Literal, Var
 from numpy.typing import NDArray
 
 from flax_extra._internal.jaxpr import core
 from flax_extra._internal.jaxpr.sources import is_transposed
+from flax_extra._internal.processes import to_host
 from flax_extra.typing import PyTree
 
 _Tags: TypeAlias = NDArray[np.int32]
@@ -102,16 +102,14 @@ class _Context(NamedTuple):
     iterations: tuple[int, ...] = ()
 
 
-def to_host(array: PyTree) -> PyTree:
+def host_copy(array: PyTree) -> PyTree:
     """Copies an array out of the devices of all processes. A random key stays a JAX array."""
     if not isinstance(array, jax.Array):
         return array
     if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-        bits = to_host(jax.random.key_data(array))
+        bits = host_copy(jax.random.key_data(array))
         return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(array))
-    if array.is_fully_addressable or array.is_fully_replicated:
-        return np.array(array)
-    return np.array(multihost_utils.process_allgather(array, tiled=True))
+    return to_host(array).copy()
 
 
 class Evaluation:
@@ -148,7 +146,7 @@ class Evaluation:
     def _run(self, jaxpr: core.Jaxpr, args: Sequence[_Value], context: _Context) -> list[_Value]:
         inner = core.opened(jaxpr)
         constants = zip(inner.constvars, getattr(jaxpr, "consts", ()), strict=True)
-        values = {var: _constant(_typed(to_host(array), var)) for var, array in constants}
+        values = {var: _constant(_typed(host_copy(array), var)) for var, array in constants}
         values.update(zip(inner.invars, args, strict=True))
         last_reader = {v: eqn for eqn in inner.eqns for v in eqn.invars if isinstance(v, Var)}
         kept = {var for var in inner.outvars if isinstance(var, Var)}
@@ -304,7 +302,7 @@ def _bound(eqn: JaxprEqn, arrays: list[PyTree], **changes: object) -> list[PyTre
     bind = functools.partial(core.bind, eqn, **changes)
     with eqn.ctx.manager:
         is_whole_program = eqn.primitive.name == "shard_map"
-        return list(map(to_host, (jax.jit(bind) if is_whole_program else bind)(*arrays)))
+        return list(map(host_copy, (jax.jit(bind) if is_whole_program else bind)(*arrays)))
 
 
 def _with_numpy(eqn: JaxprEqn, arrays: list[PyTree]) -> PyTree:
@@ -352,7 +350,7 @@ def _where(mask: NDArray[np.bool_], new: _Value, old: _Value) -> _Value:
         return new
     mask = mask.reshape(mask.shape + (1,) * (new.array.ndim - mask.ndim))
     tags = _unless_empty(np.where(mask, _tags_of(new), _tags_of(old)))
-    return _Value(to_host(jnp.where(mask, new.array, old.array)), tags, new.sources)
+    return _Value(host_copy(jnp.where(mask, new.array, old.array)), tags, new.sources)
 
 
 def _tags_of(value: _Value) -> _Tags:

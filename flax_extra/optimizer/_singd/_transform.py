@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from flax_extra._internal import checks
 from flax_extra._internal.layers import Layer, Layout, possible_layouts
+from flax_extra._internal.trees import nodes_of_type
 from flax_extra.optimizer import _ranges
 from flax_extra.optimizer._singd import _factors
 from flax_extra.optimizer._singd._curvature import Curvature, Statistics
@@ -21,7 +22,6 @@ from flax_extra.optimizer._singd._layers import (
     leaves_by_name,
 )
 from flax_extra.optimizer._singd._structures import Structure, as_structures
-from flax_extra.optimizer._states import find_states
 
 KFACApprox: TypeAlias = Literal["expand", "reduce"]
 LossAverage: TypeAlias = Literal["batch", "batch+sequence"] | None
@@ -73,7 +73,7 @@ def singd_loss_averages(opt_state: optax.OptState) -> set[str | None]:
 
     `auto_singd` is left out, since its step is the same for a sum as for a mean.
     """
-    plans = (state.plan for state in find_states(opt_state, SINGDState))
+    plans = (state.plan for state in nodes_of_type(opt_state, SINGDState))
     return {plan.loss_average for plan in plans if not plan.is_scale_free}
 
 
