@@ -100,8 +100,9 @@ def train(job: Job, process: int, address: str, pipe) -> None:
             coordinator_bind_address=address,
             cluster_detection_method="deactivate",
         )
-    jax.config.update("jax_compilation_cache_dir", str(folder.with_name("compiled")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    else:  # Of several processes only the first would use the cache.
+        jax.config.update("jax_compilation_cache_dir", str(folder.with_name("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     warnings.filterwarnings("error", message=".* is damaged")
     images, labels = digits()
     data = ArrayData(images[:352], labels[:352], 32, shuffle=True)

@@ -1,6 +1,5 @@
 """Writers and readers around a real `TrainLoop`."""
 
-import os
 import runpy
 import subprocess
 import sys
@@ -80,7 +79,7 @@ def test_a_new_process_resumes_from_any_checkpoint_bit_for_bit(tmp_path, uninter
 @pytest.mark.parametrize("arguments", ["--kills 6", "--kills 2 --processes 2"])
 def test_kill_9_at_random_moments(arguments):
     command = [sys.executable, ROOT / "benchmarks" / "kill_resume.py", *arguments.split()]
-    environment = {**os.environ, **with_cpu_devices(1), "JAX_PLATFORMS": "cpu"}
+    environment = with_cpu_devices(1) | {"JAX_PLATFORMS": "cpu"}
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert "exact at step" in result.stdout, result.stderr
 
