@@ -79,6 +79,7 @@ def test_like_gives_its_structure_shardings_and_floating_types(file):
     assert_same(load_weights(file), TREE)
 
 
+@pytest.mark.devices(2)
 def test_shapes_traced_under_a_mesh_are_placed_on_it(file):
     def init():
         kernel = jnp.zeros((2, 4), out_sharding=PartitionSpec("x"))

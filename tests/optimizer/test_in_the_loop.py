@@ -292,6 +292,7 @@ def run_on(devices, init, task, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("trainable", [None, "*lora_*"])
+@pytest.mark.devices(4)
 def test_auto_singd_trains_an_annotated_transformer_alike_on_a_mesh(float64, trainable):
     model = GPT2(vocab_size=7, d_model=4, n_layers=1, n_heads=2, max_length=4, lora_rank=2)
     tokens = np.random.default_rng(0).integers(7, size=(3, 4, 5))

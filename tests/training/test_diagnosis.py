@@ -355,6 +355,7 @@ def test_a_nan_in_the_models_state_alone():
     check(caught.value.diagnose(), 3, "forward", [2, 5], "Tracker: sqrt at", "state")
 
 
+@pytest.mark.devices(4)
 def test_a_mesh_of_the_users_own():
     mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("batch", "model"))
     loop = make_loop(Scaled(), spoiled(0), optimizer=optax.sgd(1e-3), devices=mesh)
