@@ -55,13 +55,15 @@ def predict(
             "weights must be a Checkpoint or a model's variables, but got a "
             f"{type(weights).__name__}: for a stored run, pass a reader's read()"
         )
-    variables = weights.eval_variables if isinstance(weights, Checkpoint) else weights
-    layout = weights.layout if isinstance(weights, Checkpoint) else None
-    splits = recorded_splits(weights) if isinstance(weights, Checkpoint) else {}
+    if isinstance(weights, Checkpoint):
+        variables: Variables = weights.eval_variables
+        layout, splits = weights.layout, recorded_splits(weights)
+    else:
+        variables, layout, splits = weights, None, {}
     forward = Forward(apply, as_policy(precision), None, None)
 
     def outputs_of(
-        variables: Variables, rows: Batch, key: jax.Array, _: jax.Array, peers: Peers
+        variables: Variables, rows: Batch, key: jax.Array, step: jax.Array, peers: Peers
     ) -> PyTree:
         outputs, _ = forward.call(variables, rows.inputs, {}, key)
         _check_rows(outputs, rows)

@@ -83,7 +83,8 @@ class BatchGradients:
 
         first = jax.tree.map(lambda leaf: leaf[0], runs[0])
         _, *shapes = jax.eval_shape(weighted, state.model_state, *first)
-        carry = (state.model_state, *jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
+        zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+        carry: PyTree = (state.model_state, *zeros)
         for run in runs:
             carry, _ = jax.lax.scan(add, carry, run)
         model_state, written, (grads, curvature, totals) = carry

@@ -174,9 +174,8 @@ def _own_copy(leaf: jax.Array) -> jax.Array:
     """A step cannot consume a buffer that stands twice in its state."""
     array = jnp.asarray(leaf)
     if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):  # A constant key's `copy` raises in `jit`.
-        return jax.random.wrap_key_data(
-            jax.random.key_data(array).copy(), impl=jax.random.key_impl(array)
-        )
+        bits = jax.random.key_data(array).copy()
+        return jnp.asarray(jax.random.wrap_key_data(bits, impl=jax.random.key_impl(array)))
     return strongly_typed(array, array.dtype).copy()
 
 
