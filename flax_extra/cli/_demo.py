@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--steps",
         type=int,
         metavar="N",
-        help="the last step (default: 600; text: 500; finetune: 60)",
+        help="the last step (default: 600; text: 500; finetune: 40)",
     )
     parser.add_argument(
         "--optimizer",

@@ -33,7 +33,7 @@ from flax_extra.typing import Stage, Variables
 from flax_extra.weights import save_weights
 
 _LORA_RANK, _CONTEXT, _BATCH_SIZE = 8, 128, 4
-_N_STEPS, _N_STEPS_PER_CHECKPOINT = 60, 20
+_N_STEPS, _N_STEPS_PER_CHECKPOINT = 40, 20
 _PROMPT_LENGTH, _SAMPLE_LENGTH = 16, 64
 
 
@@ -125,7 +125,7 @@ def _train(loop: TrainLoop, evaluate: Stage, checksum: int, out: Path) -> Checkp
 
 def _optimizer(name: str) -> optax.GradientTransformation:
     # The schedule ignores --steps, so that a run can be extended and stay the same run.
-    rate = optax.warmup_exponential_decay_schedule(1e-3, 5e-3, 4, _N_STEPS, 0.3, end_value=3e-4)
+    rate = optax.warmup_exponential_decay_schedule(1e-3, 5e-3, 4, 60, 0.3, end_value=3e-4)
     if name == "singd":
         return average_weights(optax.inject_hyperparams(auto_singd)(rate), decay=0.8)
     adamw = optax.inject_hyperparams(optax.adamw)(rate)
