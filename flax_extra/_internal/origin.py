@@ -61,6 +61,7 @@ class Origin:
         loan: Set under `donate_checkpoints=True`.
         stop: The live loop's request to stop, which lets a long stage end early.
         work: What the live loop trained on since its previous checkpoint.
+        previous_step: The step of the previous checkpoint that preemption did not cause.
         is_repeat: Whether this step has been through all the stages before. A writer that has it
             already does not save it again.
     """
@@ -71,6 +72,7 @@ class Origin:
     loan: Loan | None = None
     stop: Preemption | None = None
     work: Work | None = None
+    previous_step: int | None = None
     is_repeat: bool = False
 
     def has_trained(self, params: Params) -> bool:

@@ -104,7 +104,8 @@ class Every(AbstractContextManager["Every"]):
         if (stored := checkpoint.stage_state.get(self._key)) is not None:
             return _Phase(**stored)
         # Behind the writer nothing is stored, but the previous checkpoint's span has had its turn.
-        previous = checkpoint.step - checkpoint.n_completed_steps
+        if (previous := origin_of(checkpoint).previous_step) is None:
+            previous = checkpoint.step - checkpoint.n_completed_steps
         return _Phase(previous if self._steps and 0 < previous < checkpoint.step else None)
 
     def _is_due(self, step: int) -> bool:

@@ -69,8 +69,11 @@ class Checkpoints:
             n_steps=n_steps,
             epoch=runner.epoch,
         )
+        previous, then = self.previous, LoopState.of(self.previous)
+        was_due = then.is_due or not previous.is_preempted
         work = Work(runner.n_examples, runner.tally.n_terms, self.data_wait)
-        checkpoint = self._completed(summary, arrays, Origin(work=work), is_due)
+        origin = Origin(work=work, previous_step=previous.step if was_due else then.previous_step)
+        checkpoint = self._completed(summary, arrays, origin, is_due)
         self.elapsed = self.data_wait = 0.0
         runner.begin_interval()
         return checkpoint
@@ -82,7 +85,9 @@ class Checkpoints:
         arrays, _ = self._snapshot()
         metrics = {"train": self.previous.metrics.get("train", {})}
         summary = self.previous.replace(metrics=metrics, is_last=is_last, n_steps=n_steps)
-        return self._completed(summary, arrays, Origin(is_repeat=is_repeat), is_due)
+        previous_step = LoopState.of(self.previous).previous_step if is_due else summary.step
+        origin = Origin(is_repeat=is_repeat, previous_step=previous_step)
+        return self._completed(summary, arrays, origin, is_due)
 
     def _snapshot(self) -> tuple[Arrays, float]:
         self._replays.let_go()
@@ -99,6 +104,7 @@ class Checkpoints:
             totals=None if is_due else runner.tally.totals,
             n_strikes=runner.watch.n_strikes,
             n_skips=runner.watch.n_skips,
+            previous_step=origin.previous_step,
         )
         self.loan = Loan()
         origin = dataclasses.replace(

@@ -18,6 +18,7 @@ class LoopState(NamedTuple):
         n_strikes: The steps skipped in a row that count toward `skip_non_finite`.
         splits: The mesh axes that each annotated or sharded variable asked to be split along.
         n_skips: The steps skipped in a row for any reason, a loss scale's overflows included.
+        previous_step: The step of the previous checkpoint that was due.
     """
 
     key: list[int] | None = None
@@ -27,6 +28,7 @@ class LoopState(NamedTuple):
     n_strikes: int = 0
     splits: Splits | None = None
     n_skips: int = 0
+    previous_step: int | None = None
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:

@@ -1,6 +1,9 @@
 """Changing a run: in the middle, on a resume, or between two loops in a notebook."""
 
+import contextlib
+import itertools
 import re
+import signal
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 
-from flax_extra.checkpoint import CheckpointFileReader, CheckpointFileWriter
+from flax_extra.checkpoint import CheckpointFileReader, CheckpointFileWriter, every
 from flax_extra.data import ArrayData
 from flax_extra.evaluation import EvalLoop, EvalTask
 from flax_extra.optimizer import static_loss_scale
@@ -215,3 +218,21 @@ def test_many_batch_shapes_get_one_warning():
     with pytest.warns(UserWarning, match="10 distinct batch shapes.*recompiling") as caught:
         last(linear_loop(batches(*range(1, 13)), n_steps_per_checkpoint=99))
     assert len(caught) == 1
+
+
+def test_every_keeps_its_phase_behind_the_writer_after_a_preemption(tmp_path):
+    def data():
+        for number in itertools.count(1):
+            if number == 12 and not CheckpointFileReader(tmp_path).read().is_preempted:
+                signal.raise_signal(signal.SIGTERM)
+            yield DATA[0]
+
+    def steps():
+        seen, reader = [], CheckpointFileReader(tmp_path, LINEAR.init)
+        note = every(lambda checkpoint: seen.append(checkpoint.step), steps=10)
+        with CheckpointFileWriter(tmp_path) as write, contextlib.suppress(SystemExit):
+            for checkpoint in linear_loop(data(), reader, n_steps=19, n_steps_per_checkpoint=8):
+                note(write(checkpoint))
+        return seen
+
+    assert [steps(), steps()] == [[1, 12], [17, 19]]
