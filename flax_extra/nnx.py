@@ -19,6 +19,7 @@ from flax.core.scope import Filter, in_filter
 from flax.traverse_util import unflatten_dict
 from jax.sharding import NamedSharding, PartitionSpec
 
+from flax_extra._internal.annotations import PendingPartitioned, is_loop_asking
 from flax_extra._internal.trees import by_name
 from flax_extra.state import Checkpoint
 from flax_extra.step import WRITTEN_PARAMS, note_dropped_losses, switches
@@ -44,9 +45,9 @@ class Adapter:
     """An NNX model as pure functions of a variables dict. Build one with `adapt`.
 
     The dict has `"params"`, `"batch_stats"`, and `"state"` for any other variables. A variable
-    with a sharding annotation comes in a `flax.linen.Partitioned` box, and is accepted with or
-    without it. Random streams are not in the dict: each call seeds them anew, which is what makes
-    a resume exact.
+    with a sharding annotation, and no mesh yet to apply it on, comes in a `flax.linen.Partitioned`
+    box. Random streams are not in the dict: each call seeds them anew, which is what makes a resume
+    exact.
     """
 
     def __init__(
@@ -270,7 +271,7 @@ def _values(*states: PyTree) -> dict[_Path, PyTree]:
 
 
 def _variables(module: nnx.Module, place: Callable[..., jax.Array]) -> dict[str, PyTree]:
-    """A module's variables. An annotated one is passed through `place`, and boxed."""
+    """A module's variables. An annotated one is passed through `place`, or else boxed."""
 
     def boxed(leaf: object) -> PyTree:
         value = _value_of(leaf)
@@ -282,7 +283,12 @@ def _variables(module: nnx.Module, place: Callable[..., jax.Array]) -> dict[str,
         sharding = getattr(resolved, "sharding", resolved)
         spec = getattr(sharding, "spec", sharding)
         mesh = getattr(sharding, "mesh", metadata.get("mesh"))
-        return nn.Partitioned(place(value, spec, mesh), tuple(spec))
+        has_mesh = mesh is not None or not jax.sharding.get_abstract_mesh().empty
+        value = place(value, spec, mesh)
+        is_placed = has_mesh or isinstance(getattr(value, "sharding", None), NamedSharding)
+        return (
+            value if is_placed and not is_loop_asking() else PendingPartitioned(value, tuple(spec))
+        )
 
     leaves = _leaves(nnx.state(module))
     lasting = {path: boxed(leaf) for path, leaf in leaves.items() if path[0] not in _SOWN}

@@ -10,6 +10,7 @@ from flax import linen as nn
 from flax import nnx
 from jax.sharding import AxisType, PartitionSpec
 
+from flax_extra._internal.annotations import asking_for_annotations
 from flax_extra._internal.trees import by_name
 from flax_extra.benchmark import measure
 from flax_extra.checkpoint import CheckpointFileReader, CheckpointFileWriter
@@ -273,11 +274,15 @@ def test_annotations_become_boxes_on_any_mesh(axes, axis_type):
     model = adapt(Annotated)
     scope = axes and jax.set_mesh(jax.make_mesh((2, 2), axes, (axis_type,) * 2))
     with scope or contextlib.nullcontext(), nnx.logical_axis_rules([("features", "model")]):
-        variables = jax.jit(model.init)(KEY)
+        assert any(
+            map(_is_box, jax.tree.leaves(model.init(jax.random.key(0)), is_leaf=_is_box))
+        ) == (not axes)
+        with asking_for_annotations():
+            variables = jax.jit(model.init)(KEY)
+            again = model.variables(model.module(variables))
         apply = jax.jit(lambda variables: model.apply(variables, X, mutable="batch_stats"))
         bare = jax.tree.map(lambda x: getattr(x, "value", x), variables, is_leaf=_is_box)
         (outputs, state), (bare_outputs, bare_state) = apply(variables), apply(bare)
-        again = model.variables(model.module(variables))
     assert nn.get_partition_spec(variables) == {
         "params": {
             "hidden": {"kernel": PartitionSpec(None, "model"), "bias": PartitionSpec()},
@@ -371,7 +376,7 @@ def test_the_loop_places_an_annotated_model():
     mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("batch", "model"))
     with pytest.warns(UserWarning, match="odd|mean"):  # They do not fit the mesh.
         split = last(make_loop(model, data, task=task, devices=mesh))
-    kernel = split.model_params["hidden"]["kernel"].value
+    kernel = split.model_params["hidden"]["kernel"]
     assert kernel.sharding.shard_shape(kernel.shape) == (3, 2)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*annotat")

@@ -13,7 +13,7 @@ Note = TypeVar("Note")
 # Two keep a device busy. Dozens deadlock emulated devices, and each delays a stop.
 _FEW = 2
 # Short steps are waited for several at a time, as a wake-up costs a good part of one.
-_MANY, _SHORT_WAIT_SECONDS = 6, 0.01
+_MANY, _SHORT_WAIT_SECONDS, _LONG_GAP_SECONDS = 6, 0.01, 0.1
 
 
 class InFlight(Generic[Note]):
@@ -21,7 +21,7 @@ class InFlight(Generic[Note]):
 
     def __init__(self) -> None:
         self._queue: deque[tuple[PyTree, Note]] = deque()
-        self._limit = _FEW
+        self._limit, self._last_call = _FEW, 0.0
         # Processes must see each result at the same point, whatever their clocks say.
         self._most = _MANY if jax.process_count() == 1 else _FEW
 
@@ -40,7 +40,10 @@ class InFlight(Generic[Note]):
         done = [self._queue.popleft() for _ in range(len(self._queue) - _FEW)]
         if done:
             jax.block_until_ready(done[-1][0])
-        self._limit = self._most if time.perf_counter() - started < _SHORT_WAIT_SECONDS else _FEW
+        previous, self._last_call = self._last_call, time.perf_counter()
+        is_quick = self._last_call - started < _SHORT_WAIT_SECONDS
+        # Behind a slow loader nothing is waited for, but a fault must still be seen soon.
+        self._limit = self._most if is_quick and started - previous < _LONG_GAP_SECONDS else _FEW
         return done
 
     def drained(self) -> list[tuple[PyTree, Note]]:

@@ -15,7 +15,7 @@ from flax_extra._internal.jaxpr.flops import count_flops, flops_of, without_tune
 from flax_extra.benchmark import _fit
 from flax_extra.benchmark._measurement import Measurement
 from flax_extra.data import as_batch
-from flax_extra.precision import Policy, as_policy
+from flax_extra.precision import Policy, allowing_fused_attention, as_policy
 from flax_extra.sharding import Placement
 from flax_extra.step import Forward, Modes, modes
 from flax_extra.training import TrainLoop, TrainTask
@@ -64,7 +64,8 @@ def measure(
         key = jax.random.key(0)
     forward = Forward(functions.train_apply, as_policy(precision), None, mutable=True)
     placement = Placement(devices, "jit", "batch")
-    placement.first_traced(lambda: _check_fit(functions, forward, key, batch, placement))
+    with allowing_fused_attention(as_policy(precision)):
+        placement.first_traced(lambda: _check_fit(functions, forward, key, batch, placement))
 
     def loop_of(apply: Apply, batch: Batch) -> TrainLoop:
         chosen = optax.sgd(1e-3) if optimizer is None else optimizer

@@ -28,9 +28,9 @@ from flax_extra.cross_validation._learner import Learner
 from flax_extra.cross_validation._problems import Problem
 from flax_extra.cross_validation._splits import Split
 from flax_extra.optimizer import value_and_grad
-from flax_extra.precision import as_policy
+from flax_extra.precision import allowing_fused_attention, as_policy
 from flax_extra.random import into_collection
-from flax_extra.step import Forward, Streams, modes
+from flax_extra.step import Forward, Streams, modes, update_optimizer
 from flax_extra.typing import Params, PyTree, Variables
 
 # How far a fold's outputs may be from the stored ones, as a share of their largest deviation.
@@ -76,7 +76,10 @@ def describe_setup(
         "precision": _precision(learner),
         "JAX version": jax.__version__,
     }
-    programs, is_foreign = _programs(learner, problem, inputs, problem.training_targets(y[batch]))
+    with allowing_fused_attention(as_policy(learner.precision)):
+        programs, is_foreign = _programs(
+            learner, problem, inputs, problem.training_targets(y[batch])
+        )
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     library = _digest(np.frombuffer(path.read_bytes(), np.uint8) for path in sources)
     return Setup(settings, programs, library, is_foreign)
@@ -158,7 +161,9 @@ def _programs(
             (value, grads), curvature = jax.value_and_grad(total)(params), None
         else:
             value, grads, curvature = value_and_grad(total, state)(params)
-        return optimizer.update(grads, state, params, curvature=curvature, value=value)
+        given = {"value": value} | ({} if curvature is None else {"curvature": curvature})
+        on_demand = {"grad": grads, "value_fn": total}
+        return update_optimizer(optimizer, grads, state, params, given, on_demand)
 
     key = jax.random.key(0)
     variables, (outputs, _), _ = jax.eval_shape(model, key, x)

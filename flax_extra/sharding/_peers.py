@@ -4,7 +4,8 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from flax.core import meta
+
+from flax_extra._internal.annotations import unboxed
 
 T = TypeVar("T")
 
@@ -39,15 +40,4 @@ class Peers(NamedTuple):
 
     def unannotated(self, variables: T) -> T:
         """Drops partitioning annotations, which Flax cannot apply to one device's own arrays."""
-        if self.size == 1:
-            return variables
-        bare: T = jax.tree.map(
-            lambda node: node.value if _is_annotated(node) else node,
-            variables,
-            is_leaf=_is_annotated,
-        )
-        return bare
-
-
-def _is_annotated(node: object) -> bool:
-    return isinstance(node, meta.Partitioned)
+        return variables if self.size == 1 else unboxed(variables)

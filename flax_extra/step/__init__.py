@@ -19,6 +19,7 @@ from flax_extra.step._default import DefaultStep
 from flax_extra.step._freezing import Frozen
 from flax_extra.step._modes import Modes, modes, switches
 from flax_extra.step._objective import is_objective, objective
+from flax_extra.step._optimizer import update_optimizer
 from flax_extra.step._own import OwnStep
 from flax_extra.step._scores import Mean, Scores, check_metrics
 from flax_extra.step._scoring import Scoring
@@ -59,4 +60,5 @@ __all__ = [
     "objective",
     "strongly_typed",
     "switches",
+    "update_optimizer",
 ]

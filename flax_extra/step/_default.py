@@ -53,6 +53,7 @@ class DefaultStep:
         else:
             self._optimizer = optax.with_extra_args_support(task.optimizer)
         self.max_skips = task.skip_non_finite
+        self.doubt: str | None = None
 
     def initial_state(
         self, variables: Variables, inputs: tuple[PyTree, ...] | None, key: jax.Array
@@ -73,11 +74,11 @@ class DefaultStep:
         check_average_is_outermost(state.optimizer_state)
         _optimizer.warn_if_complex_weights_climb(self._optimizer, state.params)
         if self._task.reduction == "sum" and singd_loss_averages(state.optimizer_state) - {None}:
-            warnings.warn(
+            self.doubt = (
                 'the task has reduction="sum", but SINGD takes the loss for a mean, and so '
-                "overestimates the curvature: give it loss_average=None",
-                stacklevel=2,
+                "overestimates the curvature: give it loss_average=None"
             )
+            warnings.warn(self.doubt, stacklevel=2)
 
     def __call__(
         self,
@@ -107,7 +108,7 @@ class DefaultStep:
         }
         # As under `nnx.grad`, the update is added to what the model wrote into its parameters.
         params = optax.tree.cast_like(with_leaves(state.params, found.written), state.params)
-        updates, optimizer_state = _optimizer.update(
+        updates, optimizer_state = _optimizer.update_optimizer(
             self._optimizer, grads, state.optimizer_state, params, given, on_demand
         )
         params = optax.apply_updates(params, updates)

@@ -21,7 +21,7 @@ _UNFIT = {
 _MAX_PROBE_STEPS = 100
 
 
-def update(
+def update_optimizer(
     optimizer: optax.GradientTransformationExtraArgs,
     grads: Params,
     state: optax.OptState,
@@ -122,7 +122,7 @@ def _climbs(optimizer: optax.GradientTransformationExtraArgs, shapes: Params) ->
 
         def step(carry: PyTree) -> PyTree:
             extras = {"value": value}, {"grad": grads, "value_fn": loss}
-            updates, state = update(optimizer, grads, carry[0], params, *extras)
+            updates, state = update_optimizer(optimizer, grads, carry[0], params, *extras)
             return optax.tree.cast_like(state, carry[0]), imaginary(updates), carry[2] + 1
 
         start = optimizer.init(params), imaginary(params), 0

@@ -11,7 +11,7 @@ from jax.sharding import Sharding
 
 from flax_extra._internal.origin import origin_of
 from flax_extra._internal.trees import by_name
-from flax_extra.sharding import Placement, Splits
+from flax_extra.sharding import Placement
 from flax_extra.state import Checkpoint, TrainState
 from flax_extra.step import Frozen
 from flax_extra.typing import PyTree, Variables
@@ -41,10 +41,10 @@ class Blueprint(NamedTuple):
     placement: Placement
 
     @classmethod
-    def of(cls, shapes: Arrays, placement: Placement, given: Variables, recorded: Splits) -> Self:
-        """Chooses each array's sharding. Those of `given` are kept, where they suit the mesh."""
+    def of(cls, shapes: Arrays, placement: Placement, shardings_of_variables: Variables) -> Self:
+        """Gives each variable its sharding, and the optimizer's state those that follow."""
         state, frozen = shapes
-        by_path = by_name(placement.variable_shardings(shapes.variables, given, recorded))
+        by_path = by_name(shardings_of_variables)
         params = _picked(state.params, by_path, "params/")
         shardings = Arrays(
             TrainState(

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
+from flax_extra._internal.annotations import PendingPartitioned, asking_for_annotations, unboxed
 from flax_extra.checkpoint import Reader, Stored, conform, find_stored
 from flax_extra.precision import allowing_fused_attention
 from flax_extra.random import into_collection
@@ -83,11 +84,12 @@ class Starter:
         shapes = placement.first_traced(
             lambda: jax.eval_shape(self._build, given, *placement.moved((self._key, inputs)))
         )
-        self.blueprint = Blueprint.of(shapes, placement, self._given, recorded)
+        shardings = placement.variable_shardings(self._annotated, self._given, recorded)
+        self.blueprint = Blueprint.of(shapes, placement, shardings)
         self._key, self._inputs = placement.moved((self._key, inputs))
         # How an earlier loop's strategy split a checkpoint's arrays is not the model's request.
         placed = self._given if self._given is source.target else {}
-        self.splits = {**recorded, **placement.splits(shapes.variables, placed)}
+        self.splits = {**recorded, **placement.splits(self._annotated, placed)}
         step.review(shapes.state)
 
     def arrays(self) -> Arrays:
@@ -143,9 +145,15 @@ class Starter:
     ) -> Arrays:
         if (init := self._init) is not None:
             rngs = into_collection(jax.random.fold_in(key, 0), self._streams.for_init)
-            with explained("init"), allowing_fused_attention(self._step.policy):
+            with (
+                explained("init"),
+                allowing_fused_attention(self._step.policy),
+                asking_for_annotations(),
+            ):
                 variables = self._placement.as_one_device(lambda: init(rngs, *(inputs or ())))
             _check_variables(variables)
+        self._annotated: Variables = _abstract(variables)
+        variables = unboxed(variables, PendingPartitioned)
         with explained("apply"):
             arrays = Arrays(*self._step.initial_state(variables, inputs, key))
         copies: Arrays = jax.tree.map(_own_copy, arrays)

@@ -162,3 +162,11 @@ def test_a_fold_that_rounding_moves_as_much_is_kept_with_a_warning():
     assert not verdict(0.1, 0.1001)
     with pytest.warns(UserWarning, match="rounding alone moves it by 0.2"):
         assert verdict(0.1, -0.1)
+
+
+@pytest.mark.slow
+def test_a_line_search_can_be_stored(tmp_path):
+    x = np.random.default_rng(0).normal(size=(32, 2)).astype(np.float32)
+    learner = Learner(nn.Dense(1), optax.lbfgs(), n_epochs=5)
+    result = cross_validate(learner, x, x @ [1.0, -2.0], splits=2, output_dir=tmp_path)
+    np.testing.assert_allclose(result.predictions[0], x @ [1.0, -2.0], atol=0.01)

@@ -103,7 +103,7 @@ def test_a_checkpoint_that_was_donated_says_so():
     assert_same(final.variables, copied.variables)  # The last one stays valid.
 
 
-@pytest.mark.parametrize("method", ["snapshot", "compile"])
+@pytest.mark.parametrize("method", ["snapshot", "compiled"])
 @pytest.mark.parametrize("donates", [False, True])
 def test_running_out_of_memory_names_the_option_unless_it_is_on(monkeypatch, method, donates):
     def fail(*_, **__):

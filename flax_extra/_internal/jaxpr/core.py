@@ -106,7 +106,7 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many after those are carried."""
     if "num_consts" in eqn.params:
         return eqn.params["num_consts"], eqn.params["num_carry"]
-    constants, carry, _ = eqn.params["ft_in"].elts
+    constants, carry, _ = eqn.params["ft_in"].unpack()
     return len(constants), len(carry)
 
 

@@ -181,7 +181,7 @@ class Evaluation:
         return [self._tagged(eqn, operands, i, array, context) for i, array in enumerate(arrays)]
 
     def _scan(self, eqn: JaxprEqn, operands: list[_Value], context: _Context) -> list[_Value]:
-        n_constants, n_carried = _scan_counts(eqn)
+        n_constants, n_carried = core.scan_counts(eqn)
         constants, rest = operands[:n_constants], operands[n_constants:]
         carry, order = rest[:n_carried], -1 if eqn.params["reverse"] else 1
         outputs: list[list[_Value]] = []
@@ -244,14 +244,6 @@ class Evaluation:
         if any(map(is_transposed, context.equations)):
             tags = np.where(is_bad, tags | 1, tags)
         return _Value(array, tags.astype(np.int32))
-
-
-def _scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
-    """As `core.scan_counts`, also for the scan of a backward pass, which is laid out otherwise."""
-    if "ft_in" not in eqn.params:
-        return core.scan_counts(eqn)
-    constants, carry, _ = eqn.params["ft_in"].unpack()
-    return len(constants), len(carry)
 
 
 def _inherited(eqn: JaxprEqn, operands: list[_Value], which: int, result: PyTree) -> _Tags:
