@@ -18,10 +18,10 @@ N_STEPS, N_ROUNDS = (2, 2) if IS_SMALL else (20, 5)
 
 
 def ours(model, optimizer, batches, precision=None):
-    """On one device, as the peers are, and with a checkpoint at the end of each turn."""
+    """On one device and with one state, like the peers. Each turn ends in a checkpoint."""
     task = TrainTask(model.apply, optimizer, loops.cross_entropy, batches, precision=precision)
     options = {"n_steps": 10**9, "n_steps_per_checkpoint": len(batches), "stdout": False}
-    loop = TrainLoop(model.init, task, 0, devices=1, **options)
+    loop = TrainLoop(model.init, task, 0, devices=1, donate_checkpoints=True, **options)
     next(loop)  # The first interval is a single step.
     return Turn(lambda: next(loop), len(batches))
 
