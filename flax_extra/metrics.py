@@ -25,7 +25,7 @@ def cross_entropy(
         labels: Integers from 0, with the shape of `logits` less its last axis.
         ignore_label: The label of positions that do not count, such as padding.
 
-    Example:
+    Examples:
         >>> mean, count = cross_entropy(jnp.zeros((3, 2)), jnp.array([0, 1, -100]))
         >>> print(f"{mean:.4f} over {count:.0f}")
         0.6931 over 2
@@ -82,7 +82,7 @@ def whole_set(fn: Metric) -> Metric:
             as NumPy arrays. It is not traced, so it may call scikit-learn. It returns a number,
             or a dict of numbers.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> median_error = whole_set(lambda outputs, targets: np.median(abs(outputs - targets)))
     """

@@ -94,10 +94,11 @@ class Adapter:
     def select(self, filter: nnx.filterlib.Filter) -> Callable[[str, jax.Array], bool]:
         """Returns a value for `trainable=` that picks the parameters which an NNX filter matches.
 
-        >>> model = adapt(lambda rngs: nnx.LoRALinear(4, 4, lora_rank=2, rngs=rngs))
-        >>> trainable = model.select(nnx.LoRAParam)
-        >>> trainable("lora/lora_a", jnp.ones((4, 2))), trainable("kernel", jnp.ones((4, 4)))
-        (True, False)
+        Examples:
+            >>> model = adapt(lambda rngs: nnx.LoRALinear(4, 4, lora_rank=2, rngs=rngs))
+            >>> trainable = model.select(nnx.LoRAParam)
+            >>> trainable("lora/lora_a", jnp.ones((4, 2))), trainable("kernel", jnp.ones((4, 4)))
+            (True, False)
         """
         matches = nnx.filterlib.to_predicate(filter)
         params = [(path, x) for path, x in self._skeleton[1] if isinstance(x, nnx.Param)]
@@ -194,10 +195,11 @@ def adapt(make_model: Callable[[nnx.Rngs], nnx.Module], *, keep_modes: bool = Fa
         keep_modes: In training, leave each layer in the mode that it was built in, such as a
             BatchNorm in evaluation mode. By default every layer is switched to training mode.
 
-    >>> model = adapt(lambda rngs: nnx.Linear(2, 3, rngs=rngs))
-    >>> variables = model.init(jax.random.key(0))
-    >>> model.eval_apply(variables, jnp.ones((5, 2))).shape
-    (5, 3)
+    Examples:
+        >>> model = adapt(lambda rngs: nnx.Linear(2, 3, rngs=rngs))
+        >>> variables = model.init(jax.random.key(0))
+        >>> model.eval_apply(variables, jnp.ones((5, 2))).shape
+        (5, 3)
     """
     return Adapter(make_model, keep_modes=keep_modes)
 

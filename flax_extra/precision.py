@@ -25,9 +25,10 @@ def cast(tree: _T, dtype: DTypeLike) -> _T:
 
     Integers, booleans and random keys are left alone: 257 would become 256 in bfloat16.
 
-    >>> batch = cast({"x": jnp.ones(2), "y": jnp.arange(2)}, "bfloat16")
-    >>> batch["x"].dtype.name, batch["y"].dtype.name
-    ('bfloat16', 'int32')
+    Examples:
+        >>> batch = cast({"x": jnp.ones(2), "y": jnp.arange(2)}, "bfloat16")
+        >>> batch["x"].dtype.name, batch["y"].dtype.name
+        ('bfloat16', 'int32')
     """
     target = floating_dtype("dtype", dtype)
 
@@ -48,11 +49,12 @@ class Policy:
         compute_dtype: The type of matrix products and convolutions, or its name.
         master_dtype: The type of the weights, and of what a model returns.
 
-    >>> def apply(weights, x):
-    ...     return x @ weights
-    >>> y = Policy("bfloat16").autocast(apply)(jnp.ones((2, 1)), jnp.array([[257.0, 0.0]]))
-    >>> y.dtype.name, y.item()
-    ('float32', 256.0)
+    Examples:
+        >>> def apply(weights, x):
+        ...     return x @ weights
+        >>> y = Policy("bfloat16").autocast(apply)(jnp.ones((2, 1)), jnp.array([[257.0, 0.0]]))
+        >>> y.dtype.name, y.item()
+        ('float32', 256.0)
     """
 
     compute_dtype: DTypeLike

@@ -11,9 +11,10 @@ __all__ = ["into_collection", "into_sequence", "sequence"]
 def sequence(seed: int) -> Iterator[jax.Array]:
     """Returns an endless iterator of independent keys.
 
-    >>> keys = sequence(seed=0)
-    >>> bool(next(keys) == next(keys))
-    False
+    Examples:
+        >>> keys = sequence(seed=0)
+        >>> bool(next(keys) == next(keys))
+        False
     """
     return into_sequence(jax.random.key(seed))
 
@@ -30,8 +31,9 @@ def into_collection(key: jax.Array, labels: Iterable[str]) -> dict[str, jax.Arra
 
     A label's key does not depend on the other labels, so adding a stream changes no other.
 
-    >>> sorted(into_collection(jax.random.key(0), ["params", "dropout"]))
-    ['dropout', 'params']
+    Examples:
+        >>> sorted(into_collection(jax.random.key(0), ["params", "dropout"]))
+        ['dropout', 'params']
     """
     if isinstance(labels, str):
         raise ValueError(f"labels must be a list of names, such as [{labels!r}], not one string")

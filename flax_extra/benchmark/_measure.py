@@ -52,11 +52,12 @@ def measure(
     Raises:
         ValueError: If the inputs do not fit the model, or the work does not fit the memory.
 
-    >>> import numpy as np
-    >>> from flax import linen as nn
-    >>> result = measure(nn.Dense(10), np.ones((32, 64)), n_runs=3)
-    >>> result.n_params, len(result.full_runs)
-    (650, 3)
+    Examples:
+        >>> import numpy as np
+        >>> from flax import linen as nn
+        >>> result = measure(nn.Dense(10), np.ones((32, 64)), n_runs=3)
+        >>> result.n_params, len(result.full_runs)
+        (650, 3)
     """
     n_runs = whole_number("n_runs", n_runs)
     functions, batch = modes(model), _as_batch(inputs)

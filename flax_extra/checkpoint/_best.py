@@ -171,7 +171,7 @@ class LowestCheckpointFileWriter(BestWriter):
         background: Whether to write while training goes on. It takes effect only inside a `with`
             block, whose end waits for the write.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     with LowestCheckpointFileWriter(folder, "loss") as write:

@@ -133,7 +133,7 @@ def every(stage: Stage, *, steps: int | None = None, seconds: float | None = Non
     Returns:
         A stage, which enters and closes `stage` when it is entered or closed itself.
 
-    Example:
+    Examples:
         >>> seen = []
         >>> note = every(lambda checkpoint: seen.append(checkpoint.step), steps=10)
         >>> for step in (1, 6, 11, 16, 18):

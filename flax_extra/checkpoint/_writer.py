@@ -203,7 +203,7 @@ class CheckpointFileWriter(Writer):
         background: Whether to write while training goes on. It takes effect only inside a `with`
             block, whose end waits for the write. A failure is raised there or at the next save.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> from flax_extra.checkpoint import Checkpoint, CheckpointFileReader
         >>> with tempfile.TemporaryDirectory() as folder:

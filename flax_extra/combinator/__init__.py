@@ -4,9 +4,10 @@ A combinator's arguments are the stack, with the first on top. A function pops o
 required positional parameter (one, if it has only `*args`) and pushes its result; only a plain
 tuple pushes several. The call returns the stack that is left: one value, or a tuple.
 
->>> from flax_extra import combinator as cb
->>> cb.serial(cb.dup(), cb.mul(), cb.add())(3, 1)
-10
+Examples:
+    >>> from flax_extra import combinator as cb
+    >>> cb.serial(cb.dup(), cb.mul(), cb.add())(3, 1)
+    10
 """
 
 from flax_extra.combinator._base import Combinator

@@ -57,9 +57,10 @@ def serial(*parts: Part) -> Combinator:
     A function of one argument that returns `None`, such as `print`, passes its input on.
     Here as in the other combinators, a list of parts is a `serial` of them.
 
-    >>> serial(abs, print, lambda a, b: a * b)(-2, 5)
-    2
-    10
+    Examples:
+        >>> serial(abs, print, lambda a, b: a * b)(-2, 5)
+        2
+        10
     """
     return _Serial(*(_callable(part) for part in parts if part is not None))
 
@@ -69,8 +70,9 @@ def parallel(*parts: Part) -> Combinator:
 
     `None` or `[]` passes one value through.
 
-    >>> parallel(abs, None, str)(-1, -2, -3)
-    (1, -2, '-3')
+    Examples:
+        >>> parallel(abs, None, str)(-1, -2, -3)
+        (1, -2, '-3')
     """
     return _Parallel(*map(_lane, parts))
 
@@ -80,8 +82,9 @@ def branch(*parts: Part) -> Combinator:
 
     `None` or `[]` passes the top value through.
 
-    >>> branch(abs, None, add())(-1, 10)
-    (1, -1, 9)
+    Examples:
+        >>> branch(abs, None, add())(-1, 10)
+        (1, -1, 9)
     """
     return _Branch(*map(_lane, parts))
 
@@ -89,8 +92,9 @@ def branch(*parts: Part) -> Combinator:
 def residual(*parts: Part, shortcut: Part = None) -> Combinator:
     """Adds the input, or `shortcut` of it, to the result of the parts: `a -> g(f(a)) + a`.
 
-    >>> residual(lambda a: 10 * a)(2)
-    22
+    Examples:
+        >>> residual(lambda a: 10 * a)(2)
+        22
     """
     return _Residual(_lane(parts), _lane(shortcut))
 

@@ -29,8 +29,9 @@ class _Operation(Combinator):
 def select(indices: Sequence[int], n_in: int | None = None) -> Combinator:
     """Pops `n_in` values, by default down to the deepest index, and pushes those at `indices`.
 
-    >>> select([1, 0, 0])("a", "b", "c")
-    ('b', 'a', 'a', 'c')
+    Examples:
+        >>> select([1, 0, 0])("a", "b", "c")
+        ('b', 'a', 'a', 'c')
     """
     indices = [whole_number("an index of select", index, minimum=0) for index in indices]
     depth = max(indices, default=-1) + 1
@@ -60,8 +61,9 @@ def identity(n_in: int = 1) -> Combinator:
 def fold(function: Callable[[PyTree, PyTree], PyTree], n_in: int = 2) -> Combinator:
     """Reduces the top `n_in` values, from the top down: `a, b, c -> f(f(a, b), c)`.
 
-    >>> fold(max, n_in=3)(1, 5, 2, 9)
-    (5, 9)
+    Examples:
+        >>> fold(max, n_in=3)(1, 5, 2, 9)
+        (5, 9)
     """
     return _fold("fold", function, n_in, name_of(function))
 

@@ -86,7 +86,7 @@ class Learner:
             x: An array or a DataFrame, with one row for each example.
             y: A label, a number or a row of numbers for each example, matched by position.
 
-        Example:
+        Examples:
             >>> import flax.linen as nn
             >>> learner = Learner(nn.Dense(2), optax.sgd(1.0))
             >>> fitted = learner.fit([[-2.0], [-1.0], [1.0], [2.0]], ["no", "no", "yes", "yes"])

@@ -45,7 +45,7 @@ def cross_validate(
     Raises:
         FloatingPointError: If training diverges on a fold.
 
-    Example:
+    Examples:
         >>> import flax.linen as nn, numpy as np, optax
         >>> x = np.linspace(-1, 1, 40)[:, None]
         >>> y = np.where(x[:, 0] > 0, "right", "left")

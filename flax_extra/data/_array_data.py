@@ -36,9 +36,10 @@ class ArrayData:
         seed: With the epoch's number, fixes that order.
         drop_remainder: Whether to leave out a last batch that is short.
 
-    >>> data = ArrayData(np.arange(5), (), batch_size=2)
-    >>> [inputs.tolist() for inputs, _ in data]
-    [[0, 1], [2, 3], [4]]
+    Examples:
+        >>> data = ArrayData(np.arange(5), (), batch_size=2)
+        >>> [inputs.tolist() for inputs, _ in data]
+        [[0, 1], [2, 3], [4]]
     """
 
     def __init__(

@@ -24,10 +24,11 @@ def unsplit(tree: PyTree) -> PyTree:
     may be an argument or stand inside one. A batch with nothing else counts as one example.
     With several processes, each must give the same values.
 
-    >>> from flax_extra.data import ArrayData
-    >>> data = ArrayData((np.ones((4, 2)), unsplit(np.eye(3))), (), batch_size=2)
-    >>> len(data)
-    2
+    Examples:
+        >>> from flax_extra.data import ArrayData
+        >>> data = ArrayData((np.ones((4, 2)), unsplit(np.eye(3))), (), batch_size=2)
+        >>> len(data)
+        2
     """
     return Unsplit(tree)
 

@@ -42,11 +42,12 @@ def predict(
     Returns:
         What `apply` returns, with the rows of all the batches joined in their order.
 
-    >>> import numpy as np
-    >>> from flax import linen as nn
-    >>> model, x = nn.Dense(3), np.ones((1000, 2))
-    >>> predict(model.apply, model.init(jax.random.key(0), x[:1]), x).shape
-    (1000, 3)
+    Examples:
+        >>> import numpy as np
+        >>> from flax import linen as nn
+        >>> model, x = nn.Dense(3), np.ones((1000, 2))
+        >>> predict(model.apply, model.init(jax.random.key(0), x[:1]), x).shape
+        (1000, 3)
     """
     check_function("apply", apply)
     whole_number("batch_size", batch_size)

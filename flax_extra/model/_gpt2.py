@@ -40,7 +40,7 @@ class GPT2(nn.Module):
             0 for none. Adapters match `"*lora_*"`, and change nothing until they are trained.
         deterministic: `False` turns dropout on, which needs a `dropout` key.
 
-    Example:
+    Examples:
         >>> model = GPT2(vocab_size=256, d_model=16, n_layers=1, n_heads=2)
         >>> tokens = jnp.array([list(b"to be")])
         >>> jax.eval_shape(model.init_with_output, jax.random.key(0), tokens)[0].shape

@@ -23,7 +23,7 @@ class RNNLM(nn.Module):
         tuned: Whether to take the quicker gradient on a CPU. `False` leaves the gradient to JAX,
             which `jax.jvp` needs. The parameters are the same.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp
         >>> model = RNNLM(vocab_size=256, d_model=16)
         >>> tokens = jnp.array([list(b"to be")])

@@ -47,14 +47,15 @@ def average_weights(
         decay: From 0, the last weights alone, to 1, the plain mean. The average spans about
             `1 / (1 - decay)` steps.
 
-    >>> optimizer = average_weights(optax.sgd(1.0), decay=0.5)
-    >>> weight = jnp.array(0.0)
-    >>> state = optimizer.init(weight)
-    >>> for _ in range(2):
-    ...     update, state = optimizer.update(jnp.array(-3.0), state, weight)
-    ...     weight += update
-    >>> float(weight), round(float(state.average), 4)
-    (6.0, 5.0)
+    Examples:
+        >>> optimizer = average_weights(optax.sgd(1.0), decay=0.5)
+        >>> weight = jnp.array(0.0)
+        >>> state = optimizer.init(weight)
+        >>> for _ in range(2):
+        ...     update, state = optimizer.update(jnp.array(-3.0), state, weight)
+        ...     weight += update
+        >>> float(weight), round(float(state.average), 4)
+        (6.0, 5.0)
     """
     if not (hasattr(inner, "init") and hasattr(inner, "update")):
         raise ValueError(f"inner must be an optimizer, such as optax.adam(1e-3), but got {inner!r}")

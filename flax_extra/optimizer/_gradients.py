@@ -46,11 +46,12 @@ def value_and_grad(
         optimizer's `update`, with `curvature=curvature`. Without SINGD the curvature is `None`.
         Between SINGD's refreshes it is zero, and is neither computed nor exchanged.
 
-    >>> from flax_extra.optimizer import static_loss_scale
-    >>> state = static_loss_scale(optax.sgd(0.1), 8.0).init(3.0)
-    >>> loss, grad, curvature = value_and_grad(jnp.square, state)(3.0)
-    >>> float(loss), float(grad), curvature
-    (9.0, 48.0, None)
+    Examples:
+        >>> from flax_extra.optimizer import static_loss_scale
+        >>> state = static_loss_scale(optax.sgd(0.1), 8.0).init(3.0)
+        >>> loss, grad, curvature = value_and_grad(jnp.square, state)(3.0)
+        >>> float(loss), float(grad), curvature
+        (9.0, 48.0, None)
     """
     checks.one_of("reduction", reduction, ("mean", "sum", None))
     find_loss_scale(opt_state)  # Refuses a misplaced one now, rather than during the trace.

@@ -71,11 +71,12 @@ def dynamic_loss_scale(
         backoff_factor: Multiplies the scale after a skipped step.
         growth_interval: How many good steps to wait before trying a larger scale.
 
-    >>> optimizer = dynamic_loss_scale(optax.sgd(0.1), init_scale=8.0)
-    >>> state = optimizer.init(jnp.ones(1))
-    >>> updates, state = optimizer.update(jnp.array([jnp.inf]), state)
-    >>> bool(did_update(state)), float(state.scale)
-    (False, 4.0)
+    Examples:
+        >>> optimizer = dynamic_loss_scale(optax.sgd(0.1), init_scale=8.0)
+        >>> state = optimizer.init(jnp.ones(1))
+        >>> updates, state = optimizer.update(jnp.array([jnp.inf]), state)
+        >>> bool(did_update(state)), float(state.scale)
+        (False, 4.0)
     """
     _check_scale("init_scale", init_scale)
     _ranges.check("growth_factor", growth_factor, "of at least 1", lambda x: x >= 1)

@@ -8,7 +8,7 @@ from flax_extra.state import Checkpoint
 class SummaryLogger:
     """A stage that prints every metric of a checkpoint. Only process 0 prints.
 
-    Example:
+    Examples:
         >>> checkpoint = Checkpoint(step=6, n_completed_steps=5, elapsed_time=7.25)
         >>> checkpoint = checkpoint.with_metrics("train", {"loss": 0.5})
         >>> _ = SummaryLogger()(checkpoint.with_metrics("eval", {"accuracy": 0.875}))

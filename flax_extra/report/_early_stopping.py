@@ -29,7 +29,7 @@ class EarlyStopping:
         group: The metric's group.
         min_delta: A gain must beat the best value by more than this.
 
-    Example:
+    Examples:
         >>> stopping = EarlyStopping("loss", mode="min", patience=2)
         >>> for step, loss in enumerate([0.9, 0.5, 0.6, 0.7, 0.1], start=1):
         ...     _ = stopping(Checkpoint(step, metrics={"eval": {"loss": loss}}))

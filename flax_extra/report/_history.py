@@ -39,7 +39,7 @@ class History:
     The columns are `step` and each metric as `group/name`. A step's row also has `epoch` and,
     in cross-validation, `repeat` and `fold`. A number takes eight bytes.
 
-    Example:
+    Examples:
         >>> from flax_extra.state import Checkpoint
         >>> history = History()
         >>> _ = history(Checkpoint(step=1, metrics={"train": {"loss": 0.5}}))

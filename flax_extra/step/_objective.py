@@ -37,12 +37,13 @@ def objective(fn: Metric) -> Loss:
     `model` is a `flax_extra.typing.Model`. Gradient accumulation, several devices, mixed
     precision, SINGD and `trainable` all apply as they do to a plain loss.
 
-    >>> import optax
-    >>> @objective
-    ... def penalised(model, x, y):
-    ...     error = ((model(x) - y) ** 2).mean()
-    ...     model.report("error", error)
-    ...     return error + 1e-4 * optax.tree.norm(model.params, squared=True)
+    Examples:
+        >>> import optax
+        >>> @objective
+        ... def penalised(model, x, y):
+        ...     error = ((model(x) - y) ** 2).mean()
+        ...     model.report("error", error)
+        ...     return error + 1e-4 * optax.tree.norm(model.params, squared=True)
     """
     if not callable(fn):
         raise ValueError(f"objective takes a function (model, *inputs, *targets), but got {fn!r}")

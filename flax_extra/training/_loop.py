@@ -77,15 +77,16 @@ class TrainLoop:
         donate_checkpoints: Whether a checkpoint holds the loop's own arrays in place of a copy.
             The devices then hold the state once, and the arrays are gone when the loop goes on.
 
-    >>> import numpy as np, optax
-    >>> from flax import linen as nn
-    >>> from flax_extra.metrics import mean_squared_error
-    >>> model, batch = nn.Dense(1), (np.ones((4, 2)), np.zeros((4, 1)))
-    >>> task = TrainTask(model.apply, optax.sgd(0.1), mean_squared_error, [batch])
-    >>> loop = TrainLoop(model.init, task, jax.random.key(0), n_steps=10,
-    ...                  n_steps_per_checkpoint=5, stdout=False)
-    >>> [checkpoint.step for checkpoint in loop]
-    [1, 6, 10]
+    Examples:
+        >>> import numpy as np, optax
+        >>> from flax import linen as nn
+        >>> from flax_extra.metrics import mean_squared_error
+        >>> model, batch = nn.Dense(1), (np.ones((4, 2)), np.zeros((4, 1)))
+        >>> task = TrainTask(model.apply, optax.sgd(0.1), mean_squared_error, [batch])
+        >>> loop = TrainLoop(model.init, task, jax.random.key(0), n_steps=10,
+        ...                  n_steps_per_checkpoint=5, stdout=False)
+        >>> [checkpoint.step for checkpoint in loop]
+        [1, 6, 10]
     """
 
     def __init__(

@@ -84,16 +84,17 @@ def auto_singd(
         kernel_axes: By a kernel's path, how many of its leading axes are stacked layers, and how
             many after those are inputs. It saves memory where the shapes alone do not tell.
 
-    >>> from flax_extra.optimizer import value_and_grad
-    >>> params = {"kernel": jnp.ones((3, 2)), "scale": jnp.ones(2)}
-    >>> optimizer = auto_singd(0.01)
-    >>> state = optimizer.init(params)
-    >>> def loss_fn(params, x):
-    ...     return jnp.mean((x @ params["kernel"] * params["scale"]) ** 2)
-    >>> loss, grads, curvature = value_and_grad(loss_fn, state)(params, jnp.eye(3))
-    >>> updates, state = optimizer.update(grads, state, params, curvature=curvature)
-    >>> bool(loss_fn(optax.apply_updates(params, updates), jnp.eye(3)) < loss)
-    True
+    Examples:
+        >>> from flax_extra.optimizer import value_and_grad
+        >>> params = {"kernel": jnp.ones((3, 2)), "scale": jnp.ones(2)}
+        >>> optimizer = auto_singd(0.01)
+        >>> state = optimizer.init(params)
+        >>> def loss_fn(params, x):
+        ...     return jnp.mean((x @ params["kernel"] * params["scale"]) ** 2)
+        >>> loss, grads, curvature = value_and_grad(loss_fn, state)(params, jnp.eye(3))
+        >>> updates, state = optimizer.update(grads, state, params, curvature=curvature)
+        >>> bool(loss_fn(optax.apply_updates(params, updates), jnp.eye(3)) < loss)
+        True
     """
     # The options are spelled out because inject_hyperparams cannot pass on a **options.
     _ranges.rate("learning_rate", learning_rate)

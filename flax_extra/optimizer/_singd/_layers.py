@@ -77,8 +77,9 @@ def label_by_layer(params: Params) -> PyTree:
     could be a convolution's or an attention layer's, the module's name decides. The label only
     picks the group: SINGD treats each layer as what it really computes.
 
-    >>> label_by_layer({"head": {"kernel": jnp.ones((4, 2))}, "norm": {"scale": jnp.ones(4)}})
-    {'head': {'kernel': 'dense'}, 'norm': {'scale': 'other'}}
+    Examples:
+        >>> label_by_layer({"head": {"kernel": jnp.ones((4, 2))}, "norm": {"scale": jnp.ones(4)}})
+        {'head': {'kernel': 'dense'}, 'norm': {'scale': 'other'}}
     """
     labels: dict[str | None, str] = {}
     for layer in find_layers(leaves_by_name(params)):

@@ -109,16 +109,17 @@ def singd(
         momentum: The decay of the running sum of preconditioned gradients.
         weight_decay: Times the weights, this is added to the preconditioned gradient.
 
-    >>> from flax_extra.optimizer import value_and_grad
-    >>> params = {"kernel": jnp.ones((3, 2))}
-    >>> optimizer = singd(0.1, structures=("dense", "diagonal"))
-    >>> state = optimizer.init(params)
-    >>> def loss_fn(params, x):
-    ...     return jnp.mean((x @ params["kernel"]) ** 2)
-    >>> loss, grads, curvature = value_and_grad(loss_fn, state)(params, jnp.eye(3))
-    >>> updates, state = optimizer.update(grads, state, params, curvature=curvature)
-    >>> bool(loss_fn(optax.apply_updates(params, updates), jnp.eye(3)) < loss)
-    True
+    Examples:
+        >>> from flax_extra.optimizer import value_and_grad
+        >>> params = {"kernel": jnp.ones((3, 2))}
+        >>> optimizer = singd(0.1, structures=("dense", "diagonal"))
+        >>> state = optimizer.init(params)
+        >>> def loss_fn(params, x):
+        ...     return jnp.mean((x @ params["kernel"]) ** 2)
+        >>> loss, grads, curvature = value_and_grad(loss_fn, state)(params, jnp.eye(3))
+        >>> updates, state = optimizer.update(grads, state, params, curvature=curvature)
+        >>> bool(loss_fn(optax.apply_updates(params, updates), jnp.eye(3)) < loss)
+        True
     """
     # The options are spelled out because inject_hyperparams cannot pass on a **options.
     _ranges.rate("learning_rate", learning_rate)
