@@ -19,12 +19,13 @@ from benchmarks.optimizers.plot import plot_races
 from benchmarks.optimizers.recipes import RECIPES, make_optimizer
 
 WORKLOADS = {"cnn": workloads.cnn, "gpt2": workloads.gpt2}
-RATES = (2.5e-3, 5e-3, 1e-2, 2e-2, 4e-2)
+# Each optimizer tries its lowest rate, and four doublings of it.
+LOWEST_RATES, N_RATES = {"AdamW": 2.5e-3, "Muon": 5e-3, "auto_singd": 5e-3}, 5
 # In each round of tuning, how many of the best rates go on, and the seed that they then run on.
-ROUNDS = ((len(RATES), 0), (2, 1))
+ROUNDS = ((N_RATES, 0), (2, 1))
 RACE_SEEDS = (10, 11, 12)
 # The schedules' lengths, as shares of AdamW's. Each optimizer is tuned on its first.
-SHARES = {"AdamW": (1.0, 0.6), "Muon": (0.5, 0.4, 0.6), "auto_singd": (0.5, 0.4, 0.6)}
+SHARES = {"AdamW": (1.0, 0.6), "Muon": (0.5, 0.4, 0.6, 0.75), "auto_singd": (0.5, 0.4, 0.6, 0.75)}
 N_EVALUATIONS = 50
 COLUMNS = (
     *("Optimizer", "Rate", "Schedule", "Final score", "Met the target", "Steps", "Time"),
@@ -34,7 +35,7 @@ COLUMNS = (
 
 def tune(workload, name, n_steps):
     """Returns the rate with the best mean validation score at the end of the schedule."""
-    scores = {rate: [] for rate in RATES}
+    scores = {LOWEST_RATES[name] * 2**doublings: [] for doublings in range(N_RATES)}
     for n_kept, seed in ROUNDS:
         scores = dict(list(scores.items())[:n_kept])
         for rate, found in scores.items():
