@@ -4,7 +4,8 @@ site_description: A training library for JAX and Flax
 theme:
   name: material
   font: false
-  features: [navigation.sections, content.code.copy]
+  # With the contents in the left column, a code block has room for 100 characters.
+  features: [navigation.sections, toc.integrate, content.code.copy]
 
 nav:
   - Start:

@@ -28,7 +28,7 @@ from flax_extra.typing import PyTree, Variables
 __all__ = ["Adapter", "Loss", "adapt"]
 
 _Path: TypeAlias = tuple[str, ...]
-_Rngs: TypeAlias = Mapping[str, jax.Array]
+Keys: TypeAlias = Mapping[str, jax.Array]
 
 # In earlier releases, `nnx.capture` breaks a model that holds an `nnx.List`.
 _CAPTURE_WORKS = tuple(map(int, re.findall(r"\d+", flax.__version__))) >= (0, 12, 12)
@@ -65,7 +65,7 @@ class Adapter:
         name = getattr(self._make_model, "__name__", self._make_model)
         return f"Adapter({name}, keep_modes={self._keep_modes})"
 
-    def init(self, rngs: _Rngs | jax.Array, *_inputs: PyTree) -> dict[str, PyTree]:
+    def init(self, rngs: Keys | jax.Array, *inputs: PyTree) -> dict[str, PyTree]:
         """Builds the model, and returns its variables. NNX needs no inputs for that."""
         # What `make_model` reads may have changed since the last run, as in a notebook.
         vars(self).pop("_skeleton", None)
@@ -113,7 +113,7 @@ class Adapter:
         # A parameter may hold a pytree, whose leaves have longer paths.
         return lambda path, _leaf: f"{path}/".startswith(chosen)
 
-    def _build(self, rngs: _Rngs) -> nnx.Module:
+    def _build(self, rngs: Keys) -> nnx.Module:
         default = jax.random.fold_in(next(iter(rngs.values())), 1)
         # Otherwise an annotated variable raises, unless a mesh with all of its axes is in scope.
         with nnx.use_eager_sharding(False):
@@ -137,7 +137,7 @@ class Adapter:
         shapes = jax.eval_shape(state)
         return graphs[0], list(nnx.to_flat_state(shapes))
 
-    def _merge(self, variables: Variables, rngs: _Rngs) -> Any:
+    def _merge(self, variables: Variables, rngs: Keys) -> Any:
         graph, leaves = self._skeleton
         filled = []
         for path, leaf in leaves:
@@ -150,7 +150,7 @@ class Adapter:
         training: bool,
         variables: Variables,
         *inputs: PyTree,
-        rngs: _Rngs | None = None,
+        rngs: Keys | None = None,
         mutable: Filter = False,
         **keywords: object,
     ) -> PyTree:
@@ -317,7 +317,7 @@ def _sharded(
     return value
 
 
-def _value_for(path: _Path, leaf: Any, variables: Variables, rngs: _Rngs) -> PyTree:
+def _value_for(path: _Path, leaf: Any, variables: Variables, rngs: Keys) -> PyTree:
     expected = _value_of(leaf)
     if isinstance(leaf, nnx.RngKey):
         return jax.random.split(_key_for(leaf.tag, path, rngs), expected.shape)
@@ -342,7 +342,7 @@ def _look_up(variables: Variables, path: _Path) -> PyTree:
     return value
 
 
-def _key_for(stream: str, path: _Path, rngs: _Rngs) -> jax.Array:
+def _key_for(stream: str, path: _Path, rngs: Keys) -> jax.Array:
     """A key for one holder of a stream. As in NNX, a missing stream falls back on another."""
     if not rngs:
         raise errors.InvalidRngError('the model needs PRNG for "dropout"')

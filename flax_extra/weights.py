@@ -25,8 +25,8 @@ from flax_extra.typing import PyTree
 
 __all__ = ["load_weights", "save_weights"]
 
-_Tensor: TypeAlias = NDArray[Any]
-_Rename: TypeAlias = Callable[[str], str | tuple[str, Callable[[_Tensor], ArrayLike]] | None]
+Tensor: TypeAlias = NDArray[Any]
+Rename: TypeAlias = Callable[[str], str | tuple[str, Callable[[Tensor], ArrayLike]] | None]
 
 # The types that the safetensors package both writes from NumPy and reads back.
 _DTYPES = {
@@ -54,7 +54,7 @@ def save_weights(
     """
     file = local_folder("path", path)
     target = None if dtype is None else floating_dtype("dtype", dtype)
-    tensors: dict[str, _Tensor] = {}
+    tensors: dict[str, Tensor] = {}
     for keys, leaf in leaves(tree, ()):
         name = path_name(keys)
         if name in tensors:
@@ -67,7 +67,7 @@ def save_weights(
 
 
 def load_weights(
-    path: str | os.PathLike[str], like: PyTree = None, *, rename: _Rename | None = None
+    path: str | os.PathLike[str], like: PyTree = None, *, rename: Rename | None = None
 ) -> PyTree:
     """Reads safetensors weights into a nested tree.
 
@@ -96,7 +96,7 @@ def load_weights(
     return jax.tree.unflatten(jax.tree.structure(like), fitted)
 
 
-def mismatches(found: Mapping[str, _Tensor], wanted: Mapping[str, jax.Array]) -> str:
+def mismatches(found: Mapping[str, Tensor], wanted: Mapping[str, jax.Array]) -> str:
     """Lists every missing, unexpected and misshapen tensor. It is empty if there are none."""
     kinds = {
         "missing": [name for name in wanted if name not in found],
@@ -127,7 +127,7 @@ def _safetensors(module: str = "safetensors") -> ModuleType:
     return optional_import(module, needed_for="reading or writing weights")
 
 
-def _storable(name: str, leaf: jax.Array, dtype: DTypeLike | None) -> _Tensor:
+def _storable(name: str, leaf: jax.Array, dtype: DTypeLike | None) -> Tensor:
     if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         raise ValueError(f"{name} is a random key: leave it out, or pass its key_data")
     # The safetensors package writes an array's memory as it lies, whatever its strides.
@@ -142,7 +142,7 @@ def _storable(name: str, leaf: jax.Array, dtype: DTypeLike | None) -> _Tensor:
     return tensor
 
 
-def _cast(name: str, tensor: _Tensor, dtype: DTypeLike) -> _Tensor:
+def _cast(name: str, tensor: Tensor, dtype: DTypeLike) -> Tensor:
     if tensor.dtype == dtype:
         return tensor
     with np.errstate(over="ignore"):
@@ -155,7 +155,7 @@ def _cast(name: str, tensor: _Tensor, dtype: DTypeLike) -> _Tensor:
     return converted
 
 
-def _write(file: Path, tensors: Mapping[str, _Tensor]) -> None:
+def _write(file: Path, tensors: Mapping[str, Tensor]) -> None:
     if file.is_dir():
         raise ValueError(f"{file} is a folder: name a file, such as {file / 'model.safetensors'}")
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -175,8 +175,8 @@ def _write(file: Path, tensors: Mapping[str, _Tensor]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _read(source: Path, rename: _Rename | None) -> dict[str, _Tensor]:
-    tensors: dict[str, _Tensor] = {}
+def _read(source: Path, rename: Rename | None) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
     stored_as: dict[str, str] = {}
     for file, listed in _files(source).items():
         with _opened(file) as opened:
@@ -204,7 +204,7 @@ def _read(source: Path, rename: _Rename | None) -> dict[str, _Tensor]:
     return tensors
 
 
-def _target(name: str, rename: _Rename | None) -> tuple[str, Callable[[_Tensor], ArrayLike]] | None:
+def _target(name: str, rename: Rename | None) -> tuple[str, Callable[[Tensor], ArrayLike]] | None:
     match answer := name if rename is None else rename(name):
         case None:
             return None
@@ -261,7 +261,7 @@ def _shards(index: Path) -> dict[Path, list[str]]:
     return shards
 
 
-def _nested(source: Path, tensors: Mapping[str, _Tensor]) -> PyTree:
+def _nested(source: Path, tensors: Mapping[str, Tensor]) -> PyTree:
     paths = {tuple(name.split("/")): tensor for name, tensor in tensors.items()}
     if clashes := paths.keys() & {path[:end] for path in paths for end in range(1, len(path))}:
         raise ValueError(
@@ -271,7 +271,7 @@ def _nested(source: Path, tensors: Mapping[str, _Tensor]) -> PyTree:
     return unflatten_dict(paths)
 
 
-def _fitted(name: str, tensor: _Tensor, like: jax.Array) -> _Tensor | jax.Array:
+def _fitted(name: str, tensor: Tensor, like: jax.Array) -> Tensor | jax.Array:
     """Gives a tensor the floating-point type and the placement of `like`."""
     dtype = like.dtype if hasattr(like, "dtype") else np.result_type(like)
     if jnp.issubdtype(tensor.dtype, jnp.floating):

@@ -16,8 +16,6 @@ from flax_extra.state import Progress
 from flax_extra.step import check_metrics, is_objective, modes
 from flax_extra.typing import Loss, Metric
 
-_ADAM = optax.adam(1e-3)
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Learner:
@@ -46,7 +44,7 @@ class Learner:
     """
 
     model: Any
-    optimizer: optax.GradientTransformation = _ADAM
+    optimizer: optax.GradientTransformation = optax.adam(1e-3)
     _: KW_ONLY
     n_epochs: int = 10
     batch_size: int = 64

@@ -142,7 +142,10 @@ def _describe_lengths(inputs: PyTree, targets: PyTree) -> str:
         verb = "have" if len(group) > 1 or group[0] in ("inputs", "targets") else "has"
         more = f" and {len(group) - _MOST_NAMES} more" if len(group) > _MOST_NAMES else ""
         clauses.append(f"{', '.join(group[:_MOST_NAMES])}{more} {verb} {length}")
-    return f"{clauses[0]} rows but {' and '.join(clauses[1:])}"
+    fields = f"{clauses[0]} rows but {' and '.join(clauses[1:])}"
+    if len(of_inputs := dict.fromkeys(str(len(array)) for array in row_arrays(inputs))) > 1:
+        return f"inputs have {' and '.join(of_inputs)} rows ({fields})"
+    return fields
 
 
 def _is_list_of_numbers(node: PyTree) -> bool:

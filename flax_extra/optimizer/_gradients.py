@@ -17,7 +17,7 @@ from flax_extra.optimizer._singd._curvature import Curvature, weigh
 from flax_extra.optimizer._singd._transform import SINGDState
 from flax_extra.typing import Params, PyTree, Reduction
 
-_Differentiated = Callable[..., tuple[PyTree, optax.Updates, Curvature | None]]
+Differentiated = Callable[..., tuple[PyTree, optax.Updates, Curvature | None]]
 
 
 def value_and_grad(
@@ -27,7 +27,7 @@ def value_and_grad(
     has_aux: bool = False,
     axis_name: Hashable | None = None,
     reduction: Reduction | None = None,
-) -> _Differentiated:
+) -> Differentiated:
     """As `jax.value_and_grad`, but it also scales the loss and measures curvature for SINGD.
 
     Args:
@@ -92,7 +92,7 @@ def pooled_value_and_grad(
     fn: Callable[[Params], PyTree],
     opt_state: optax.OptState,
     pool: Callable[[Curvature, PyTree], Curvature | None],
-) -> _Differentiated:
+) -> Differentiated:
     """As `value_and_grad` with `has_aux`, for a caller that combines the devices' results itself.
 
     `pool(curvature, aux)` combines the curvature, and runs only on the steps that refresh it.

@@ -43,8 +43,6 @@ from flax_extra.training._start import Source, Starter, adopted, look_up
 from flax_extra.training._stopping import Stopper
 from flax_extra.typing import Devices, Init, PyTree, Strategy, Variables
 
-_ALL_BUT_INTERMEDIATES = DenyList("intermediates")
-
 
 class TrainLoop:
     """Trains a task, and yields a `Checkpoint` at steps 1, 1+k, 1+2k, ... and at the last.
@@ -100,7 +98,7 @@ class TrainLoop:
         n_steps: int | None = None,
         rng_streams: StreamNames | None = None,
         collections: StreamNames | None = None,
-        mutable_collections: Filter = _ALL_BUT_INTERMEDIATES,
+        mutable_collections: Filter = DenyList("intermediates"),
         devices: Devices = None,
         stdout: bool = True,
         strategy: Strategy = "jit",
