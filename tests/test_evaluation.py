@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax.errors import FlaxError
 from sklearn.metrics import f1_score, roc_auc_score
 
 from flax_extra import combinator as cb
@@ -23,6 +24,7 @@ from tests.toys import (
     linear_loop,
     make_loop,
     mse,
+    variables_of,
 )
 
 X, Y = arrays(29)
@@ -201,3 +203,21 @@ def test_evaluation_and_predict_use_the_weights_to_evaluate():
 def test_mistakes_in_predict(arguments, message):
     with pytest.raises(ValueError, match=message):
         predict(*arguments, devices=1)
+
+
+def test_missing_variables_are_not_made_up():
+    model = Net(batch_norm=True)
+    apply, params = partial(model.apply, train=False), variables_of(model)["params"]
+    with pytest.raises(FlaxError, match="params"):
+        predict(apply, params, X, devices=1)
+    with pytest.raises(FlaxError, match="batch_stats"):
+        evaluator([(X, Y)], apply, devices=1)(Checkpoint(1, params))
+
+
+def test_a_whole_set_takes_scalar_outputs_under_pmap():
+    def apply(variables, x):
+        return LINEAR.apply(variables, x), x.mean()
+
+    metrics = {"mse": whole_set(lambda outputs, _, y: np.mean((outputs - y) ** 2))}
+    found = evaluator([(X[:8], Y[:8])], apply, metrics, devices=4, strategy="pmap")(CHECKPOINT)
+    assert found.metric("mse") == numpy_mse(X[:8], Y[:8])

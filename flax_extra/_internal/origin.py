@@ -29,9 +29,12 @@ class Preemption(StopRequest, Protocol):
     """A loop's request to stop.
 
     Attributes:
-        is_delivered: Whether a checkpoint has been marked `is_preempted`, so the loop may exit.
+        has_cut_short: Whether it has made a stage abandon its work on the latest checkpoint.
+        is_delivered: Whether a checkpoint marked `is_preempted` has reached all the stages, or has
+            been saved. The loop may then exit.
     """
 
+    has_cut_short: bool
     is_delivered: bool
 
 

@@ -51,9 +51,11 @@ def of_other_runs(root: Path, run_id: str) -> list[Path]:
 
 
 def is_replaced_by(folder: Path, checkpoint: Checkpoint) -> bool:
-    """Tells whether a stored step is the preempted version of `checkpoint`."""
+    """Tells whether a stored step is another version of `checkpoint`, and one is preempted."""
     stored = _format.summary(folder) if _folder.step_of(folder) == checkpoint.step else None
-    return stored is not None and stored.is_preempted and stored.run_id == checkpoint.run_id
+    if stored is None or stored.run_id != checkpoint.run_id:
+        return False
+    return stored.is_preempted or checkpoint.is_preempted
 
 
 def set_aside(root: Path, folders: Iterable[Path]) -> Path:
@@ -71,7 +73,7 @@ def set_aside(root: Path, folders: Iterable[Path]) -> Path:
 
 
 def _superseded(found: list[Path]) -> list[Path]:
-    """Returns the preempted steps that have been saved again."""
+    """Returns the steps that have been saved again, because of a preemption or after one."""
     pairs = itertools.pairwise(found)
     twice = [(old, new) for old, new in pairs if _folder.step_of(old) == _folder.step_of(new)]
     return [old for old, new in twice if (s := _format.summary(new)) and is_replaced_by(old, s)]

@@ -132,7 +132,7 @@ class EvalLoop:
         is_stopping = stop is not None and (stop.agreed or checkpoint.is_preempted)
         results = [] if is_stopping else self._results(checkpoint)
         if stop is not None and (is_stopping or stop.agreed):
-            stop.is_delivered = stop.agreed
+            stop.has_cut_short = stop.agreed
             return self._preempted(checkpoint)
         metrics = self._metrics(results)
         self._names = list(metrics)
@@ -176,8 +176,9 @@ class EvalLoop:
         named, kept = scoring.metrics(functions), None
         if self._whole_set:
             targets = Batch((), rows.given_targets).map_rows(peers.concatenate).targets
-            kept = (*peers.concatenate(as_arguments(scoring.outputs)), *targets)
-        if (sown := scoring.first_model.sown_loss) is not None and SOWN_LOSS not in self._whole_set:
+            outputs = jax.tree.map(jax.numpy.atleast_1d, as_arguments(scoring.outputs))
+            kept = (*peers.concatenate(outputs), *targets)
+        if (sown := scoring.sown_loss) is not None and SOWN_LOSS not in self._whole_set:
             named.setdefault(SOWN_LOSS, Mean(sown))
         return peers.sum(Scores.of(named, rows.n_rows).totals()), kept
 

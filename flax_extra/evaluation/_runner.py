@@ -45,7 +45,7 @@ class BatchRunner:
 
     def __init__(self, on_device: OnDevice, placement: Placement, *, warn: bool) -> None:
         self._on_device, self._placement, self._warn = on_device, placement, warn
-        self._compiled: dict[Hashable, dict[Hashable, jax.stages.Compiled]] = {}
+        self._compiled: dict[Hashable, dict[Hashable, Callable[..., PyTree]]] = {}
 
     def results(
         self,
@@ -88,7 +88,7 @@ class BatchRunner:
             cursor.release(workers_too=True)
         yield from _on_host(in_flight.drained())
 
-    def _compile(self, shardings: Variables, *args: PyTree) -> jax.stages.Compiled:
+    def _compile(self, shardings: Variables, *args: PyTree) -> Callable[..., PyTree]:
         placement = self._placement
 
         def on_device(shared: PyTree, rows: Batch, peers: Peers) -> PyTree:
@@ -105,7 +105,7 @@ class BatchRunner:
 
         jitted = jax.jit(eval_step, out_shardings=placement.replicated, keep_unused=True)
         with explained("apply", training=False):
-            return placement.compiled(lambda: jitted.trace(*args))
+            return placement.compiled(jitted, *args)
 
 
 def joined(parts: Sequence[PyTree], what: str) -> PyTree:

@@ -26,6 +26,9 @@ from flax_extra.typing import Devices, Params, PyTree, Strategy, Variables
 S = TypeVar("S")
 T = TypeVar("T")
 
+# These work through `jax.jit`, and not through an executable.
+_DEBUGGING_OPTIONS = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
+
 
 class Placement:
     """A mesh, and the rule for each array on it. The strategies are presets of the rules."""
@@ -69,7 +72,7 @@ class Placement:
 
     def traced(self, trace: Callable[[], T]) -> T:
         """Calls `trace` in scope."""
-        with self.scope():
+        with self.scope(), jax.disable_jit(False):
             return trace()
 
     def first_traced(self, trace: Callable[[], T]) -> T:
@@ -85,9 +88,14 @@ class Placement:
                 if not (found and self._add_axis(found[1])):
                     raise
 
-    def compiled(self, trace: Callable[[], jax.stages.Traced]) -> jax.stages.Compiled:
-        """Traces a program in scope, and compiles it unless an identical one was compiled."""
-        return executable(self.traced(lambda: trace().lower()), self.devices)
+    def compiled(
+        self, jitted: jax.stages.Wrapped, *args: PyTree, traced: jax.stages.Traced | None = None
+    ) -> Callable[..., PyTree]:
+        """Compiles `jitted` for arguments like `args`, unless an identical program was compiled."""
+        if any(jax.config.values[name] for name in _DEBUGGING_OPTIONS):
+            return self.scope()(jitted)
+        lowered = self.traced(lambda: (traced or jitted.trace(*args)).lower())
+        return executable(lowered, self.devices)
 
     def splits(self, variables: Variables, given: Variables) -> _rules.Splits:
         """Returns the splits that the variables ask for, on this mesh or any other."""

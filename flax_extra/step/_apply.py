@@ -11,6 +11,7 @@ import jax
 from flax import errors
 from flax import linen as nn
 from flax.core.scope import DenyList, Filter, in_filter, subtract_filters
+from flax.traverse_util import flatten_dict
 
 from flax_extra.precision import Policy
 from flax_extra.random import into_collection
@@ -111,7 +112,8 @@ class Forward:
             warnings.warn(
                 f'the model sows {dropped[0]!r} into "losses", but apply does not pass mutable= '
                 "on, so that term is left out of the loss: pass the keyword arguments on, as in "
-                "lambda variables, x, **kwargs: model.apply(variables, x, **kwargs)",
+                "lambda variables, x, **kwargs: model.apply(variables, x, **kwargs). Under "
+                'nn.scan or nn.vmap, also add "losses" to variable_axes',
                 stacklevel=2,
             )
 
@@ -126,14 +128,21 @@ def _with_sown_values(
 ) -> tuple[PyTree, Variables]:
     """Calls a wrapper as training does, unless it was written for bare outputs alone."""
     # A wrapper may read a sown collection of its own, which training would have given it.
-    attempts: list[Filter] = [["losses"], DenyList(list(variables))]
+    attempts: list[Filter] = [["losses"], DenyList(["params", *variables])]
     for mutable in attempts:
         with contextlib.suppress(Exception):  # A real fault shows again in the last call.
             result = run(mutable)
-            if _has_collections(result) and all(in_filter(mutable, name) for name in result[1]):
+            if _has_collections(result) and _is_all_sown(result[1], mutable):
                 return result[0], {"losses": result[1].get("losses", {})}
             break
     return run(False), {}
+
+
+def _is_all_sown(collections: Variables, mutable: Filter) -> bool:
+    """Flax also fills a mutable collection with new variables, where the given ones are missing."""
+    others = {name: value for name, value in collections.items() if name != "losses"}
+    is_sown = all(type(value) is tuple for value in flatten_dict(others).values())
+    return is_sown and all(in_filter(mutable, name) for name in collections)
 
 
 def _has_collections(result: PyTree) -> bool:

@@ -1,6 +1,7 @@
 """Losses and metrics that call the model themselves."""
 
 import functools
+import types
 from collections.abc import Callable, Mapping
 
 import jax
@@ -26,6 +27,10 @@ class Objective:
 
     def __call__(self, *args: PyTree, **kwargs: object) -> PyTree:
         return self._function(*args, **kwargs)
+
+    def __get__(self, instance: object, _: type | None = None) -> "Objective":
+        """Lets `@objective` mark a method."""
+        return self if instance is None else Objective(types.MethodType(self._function, instance))
 
     def __repr__(self) -> str:
         return f"objective({getattr(self._function, '__name__', self._function)})"

@@ -27,6 +27,11 @@ class Scoring:
         """The model as the first function left it. Its state and its sown losses count."""
         return self._models[0]
 
+    @property
+    def sown_loss(self) -> jax.Array | None:
+        """What the model sowed for the first function under which it sowed anything."""
+        return next((m.sown_loss for m in self._models if m.sown_loss is not None), None)
+
     @functools.cached_property
     def outputs(self) -> PyTree:
         """What `apply(*inputs)` returns."""

@@ -1,9 +1,9 @@
 """What to train."""
 
-import dataclasses
+import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Self, get_args
+from typing import Self, TypeVar, get_args
 
 import optax
 
@@ -16,6 +16,8 @@ from flax_extra.step._apply import check_function
 from flax_extra.step._freezing import check_trainable
 from flax_extra.step._scores import check_metrics
 from flax_extra.typing import Apply, Data, Loss, Metric, Params, Reduction, Step, Trainable
+
+Task = TypeVar("Task")
 
 _LOOP_METRICS = (
     "seconds_per_step",
@@ -83,7 +85,7 @@ class TrainTask:
 
     def with_data(self, data: Data) -> Self:
         """Returns this task on other data."""
-        return dataclasses.replace(self, data=data)
+        return _with_data(self, data)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -119,7 +121,15 @@ class StepTask:
 
     def with_data(self, data: Data) -> Self:
         """Returns this task on other data."""
-        return dataclasses.replace(self, data=data)
+        return _with_data(self, data)
+
+
+def _with_data(task: Task, data: Data) -> Task:
+    """Copies, since a subclass may have an `__init__` of its own."""
+    check_iterable(data)
+    other = copy.copy(task)
+    object.__setattr__(other, "data", data)
+    return other
 
 
 def check_metric_names(names: Iterable[str]) -> None:

@@ -79,14 +79,14 @@ class Checkpoints:
         return checkpoint
 
     def again(
-        self, n_steps: int | None, *, is_last: bool, is_due: bool, is_repeat: bool
+        self, n_steps: int | None, origin: Origin, *, is_last: bool, is_due: bool
     ) -> Checkpoint:
         """Returns the previous checkpoint once more, as the loop gave it to the stages."""
         arrays, _ = self._snapshot()
         metrics = {"train": self.previous.metrics.get("train", {})}
         summary = self.previous.replace(metrics=metrics, is_last=is_last, n_steps=n_steps)
         previous_step = LoopState.of(self.previous).previous_step if is_due else summary.step
-        origin = Origin(is_repeat=is_repeat, previous_step=previous_step)
+        origin = dataclasses.replace(origin, previous_step=previous_step)
         return self._completed(summary, arrays, origin, is_due)
 
     def _snapshot(self) -> tuple[Arrays, float]:

@@ -1,6 +1,7 @@
 """The loop: when to step, when to hand out a checkpoint, and when to stop."""
 
 import functools
+import math
 import time
 import uuid
 import weakref
@@ -15,6 +16,7 @@ from flax_extra._internal.batch import Batch, arguments
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.in_flight import InFlight
 from flax_extra._internal.memory import explaining_exhaustion
+from flax_extra._internal.origin import Origin
 from flax_extra._internal.processes import gather_bytes
 from flax_extra.checkpoint import Reader
 from flax_extra.data import Cursor, Fetched, as_side
@@ -42,6 +44,9 @@ from flax_extra.training._script import Script
 from flax_extra.training._start import Source, Starter, adopted, look_up
 from flax_extra.training._stopping import Stopper
 from flax_extra.typing import Devices, Init, PyTree, Strategy, Variables
+
+_LONG_FETCH_SECONDS = 0.2
+_REPEAT = Origin(is_repeat=True)
 
 
 class TrainLoop:
@@ -340,27 +345,29 @@ class TrainLoop:
         return checkpoint
 
     def _unfinished_checkpoint(self) -> Checkpoint | None:
-        """Hands out again the checkpoint that a run resumes from, if its stages must see it."""
+        """Hands out the previous checkpoint again, if its stages are not done with it."""
         is_resuming, self._is_resuming = self._is_resuming, False
         stored, again = self._checkpoints.previous, self._checkpoints.again
+        if self._stopper.has_cut_short:  # The stages ahead of that one saw no preemption.
+            return again(self._n_steps, Origin(), is_last=True, is_due=True)
         if not (is_resuming and (stored.is_preempted or has_stopped_early(stored))):
             return None
         is_last = self._is_finished()
         if stored.is_preempted and (is_last or LoopState.of(stored).is_due):
             self._runner.begin_interval()
-            return again(self._n_steps, is_last=is_last, is_due=True, is_repeat=False)
+            return again(self._n_steps, Origin(), is_last=is_last, is_due=True)
         if has_stopped_early(stored) and not is_last:
-            return again(self._n_steps, is_last=False, is_due=True, is_repeat=True)
+            return again(self._n_steps, _REPEAT, is_last=False, is_due=True)
         return None
 
     def _next_checkpoint(self, due: int) -> Checkpoint | None:
         runner, checkpoints, started = self._runner, self._checkpoints, time.perf_counter()
         try:
             runner.raise_if_diverged()
-            self._train(due if self._n_steps is None else min(due, self._n_steps))
+            has_run_out = self._train(due if self._n_steps is None else min(due, self._n_steps))
             has_trained = runner.step > runner.interval_start
             # Fetching comes first, so that it overlaps with the steps still in flight.
-            is_last = has_trained and self._is_finished()
+            is_last = has_trained and (has_run_out or self._is_finished())
             runner.finish()
         finally:
             checkpoints.elapsed += time.perf_counter() - started
@@ -368,40 +375,48 @@ class TrainLoop:
             self._has_trained = True
             is_due = is_last or runner.step == due
             return checkpoints.new(self._n_steps, is_last=is_last, is_due=is_due)
-        if self._stopper.agreed and self._has_trained and not checkpoints.previous.is_last:
-            # The signal has cut the data off, and `every` may have left the last step unsaved.
-            return checkpoints.again(self._n_steps, is_last=False, is_due=False, is_repeat=True)
+        if not self._has_trained or checkpoints.previous.is_last:
+            return None
+        # The data has ended unforeseen, and `every` may have left the last step unsaved.
+        if self._stopper.agreed:
+            return checkpoints.again(self._n_steps, _REPEAT, is_last=False, is_due=False)
+        if has_run_out and not self._look_ahead:
+            return checkpoints.again(self._n_steps, _REPEAT, is_last=True, is_due=True)
         return None
 
-    def _train(self, last: int) -> None:
+    def _train(self, last: int) -> bool:
+        """Trains up to step `last`, or to a stop. Tells whether the data has run out."""
         runner, stopper, loan = self._runner, self._stopper, self._checkpoints.loan
         take, now, waited = self._cursor.take, time.perf_counter, 0.0
         may_restart, capacity = self._n_steps is not None, self._capacity
+        # Behind a slow loader a dispatch does not wait to be full, or a fault would be seen late.
+        dispatch_after = patience = _LONG_FETCH_SECONDS if jax.process_count() == 1 else math.inf
         work: list[Fetched] = []
         self._cursor.allow_reading_to(last)
         try:
             for number in range(runner.step + 1, last + 1):
                 # A signal during a stage still costs a step, so that it has a checkpoint to mark.
                 if stopper.agreed and number > runner.interval_start + 1:
-                    return
+                    break
                 started = now()
                 fetched = take(number, may_restart=may_restart)
                 waited += now() - started
                 if fetched is None:
-                    return
+                    return not stopper.agreed
                 loan.has_ended = True
                 if capacity == 1:
                     runner.train_one(*fetched)
                 else:
                     work.append(fetched)
-                    if len(work) < capacity:
+                    if len(work) < capacity and waited < dispatch_after:
                         continue
-                    full, work = work, []
+                    full, work, dispatch_after = work, [], waited + patience
                     runner.train_several(full)
                 stopper.allow_interrupt()
         finally:
             self._checkpoints.data_wait += waited
             runner.train_several(work)  # Also if the loader failed: these batches count as used.
+        return False
 
 
 def _reporter(on_step: Callable[[Progress], object], loop: TrainLoop) -> OnStep:

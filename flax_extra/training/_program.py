@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import jax
@@ -31,7 +31,7 @@ class CompiledStep(NamedTuple):
         n_rows: The examples in such a batch.
     """
 
-    run: jax.stages.Compiled
+    run: Callable[..., PyTree]
     columns: Columns
     n_rows: int
 
@@ -66,7 +66,7 @@ class Program:
         self._capacity = capacity
         self._shardings: Leaves = jax.tree.leaves(blueprint.shardings.state)
         self._columns = Columns((), False)  # Those of the latest trace.
-        self._snapshots: dict[bool, jax.stages.Compiled] = {}
+        self._snapshots: dict[bool, Callable[..., PyTree]] = {}
         self._traces: dict[Hashable, tuple[jax.stages.Traced, Columns]] = {}
         self._structure = jax.tree.structure(blueprint.shapes.state)
         self._steps: dict[Hashable, CompiledStep] = {}
@@ -83,22 +83,15 @@ class Program:
     def trace(self, *args: PyTree) -> jax.stages.Traced:
         """Traces the step, once for each shape of batch."""
         if (shapes := shapes_of(args[-1])) not in self._traces:
-            whole = self._placement.replicated
-            jitted = jax.jit(
-                self._train_step if self._capacity == 1 else self._train_steps,
-                out_shardings=(self._shardings, whole, whole),
-                donate_argnums=(0, 1),
-                keep_unused=True,
-            )
             with explained("apply"):
-                traced = self._placement.traced(lambda: jitted.trace(*args))
+                traced = self._placement.traced(lambda: self._jitted().trace(*args))
             self._traces[shapes] = traced, self._columns
         return self._traces[shapes][0]
 
     def compiled(self, n_rows: int, *args: PyTree) -> CompiledStep:
         """Compiles the step, once for each shape of batch."""
         if (shapes := shapes_of(args[-1])) not in self._steps:
-            run = self._placement.compiled(lambda: self.trace(*args))
+            run = self._placement.compiled(self._jitted(), *args, traced=self.trace(*args))
             self._steps[shapes] = CompiledStep(run, self._traces[shapes][1], n_rows)
             warn_of_many_shapes(len(self._steps))
         return self._steps[shapes]
@@ -110,7 +103,7 @@ class Program:
             shardings = Snapshot(self._shardings if copy else [], whole, whole)
             snapshot = functools.partial(self._snapshot, copy)
             jitted = jax.jit(snapshot, out_shardings=shardings, keep_unused=True)
-            self._snapshots[copy] = self._placement.compiled(lambda: jitted.trace(leaves))
+            self._snapshots[copy] = self._placement.compiled(jitted, leaves)
         taken: Snapshot = self._snapshots[copy](leaves)
         return taken
 
@@ -118,6 +111,15 @@ class Program:
         """Names the leaf at `index` of a snapshot's `is_sound`."""
         params, model_state, _ = self._blueprint.shapes.state
         return [*by_name({"params": params}), *by_name(model_state)][index]
+
+    def _jitted(self) -> jax.stages.Wrapped:
+        whole = self._placement.replicated
+        return jax.jit(
+            self._train_step if self._capacity == 1 else self._train_steps,
+            out_shardings=(self._shardings, whole, whole),
+            donate_argnums=(0, 1),
+            keep_unused=True,
+        )
 
     def _train_step(
         self, leaves: Leaves, clock: jax.Array, frozen: Leaves, batch: Batch

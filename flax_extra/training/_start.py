@@ -138,7 +138,7 @@ class Starter:
             return function(*args)
 
         jitted = jax.jit(initialise, out_shardings=shardings, keep_unused=True)
-        return self._placement.compiled(lambda: jitted.trace(*args))(*args)
+        return self._placement.compiled(jitted, *args)(*args)
 
     def _initial_arrays(
         self, variables: Variables, key: jax.Array, inputs: tuple[PyTree, ...] | None

@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -32,11 +31,12 @@ class Stopper:
 
     Attributes:
         requested: Whether this process has received SIGTERM.
-        is_delivered: Whether a checkpoint has been marked `is_preempted`, so the loop may exit.
+        has_cut_short: Whether a stage has abandoned its work on the latest checkpoint.
+        is_delivered: Whether a preempted checkpoint has reached the stages, so the loop may exit.
     """
 
     def __init__(self) -> None:
-        self.requested = self._agreed = self.is_delivered = False
+        self.requested = self._agreed = self.has_cut_short = self.is_delivered = False
         self._is_alone = jax.process_count() == 1
         self._interrupt: Callable[[], object] | None = None
         self._stuck_fetch: FrameType | None = None
@@ -102,7 +102,7 @@ class Stopper:
 
     def exit(self) -> None:
         """Ends the process as SIGTERM asked, unwinding the user's code on the way."""
-        self.requested = self._agreed = self.is_delivered = False
+        self.requested = self._agreed = self.has_cut_short = self.is_delivered = False
         raise SystemExit(TERMINATED)
 
     def exit_soon(self) -> None:
@@ -116,33 +116,34 @@ class Stopper:
         threading.Thread(target=_exit_after_main_thread, name="flax_extra SIGTERM").start()
 
     def _on_termination(self, frame: FrameType | None) -> None:
-        if self._stuck_fetch is not None and self._stuck_fetch is interruptible_call(frame):
+        earlier, self._stuck_fetch = self._stuck_fetch, interruptible_call(frame)
+        if earlier is not None and earlier is self._stuck_fetch:
             self._stuck_fetch = None
             raise Interrupted
         if not self.requested:
             self._request()
             self._wrap_child_handler()  # A loader may have installed one since the loop began.
+        elif self._stuck_fetch is not None:
+            self._look_again_soon()
 
     def _request(self) -> None:
         if not self.requested:
             self.requested = self._was_terminated = True
-            name = "flax_extra fetch watch"
-            threading.Thread(target=self._interrupt_stuck_fetches, name=name, daemon=True).start()
+            self._look_again_soon()
 
-    def _interrupt_stuck_fetches(self) -> None:
-        """Signals the main thread again if it waits for a loader, so that the handler can raise."""
-        main, earlier = threading.main_thread().ident or 0, None
-        while self.requested:
-            fetch = interruptible_call(sys._current_frames().get(main))
-            if (
-                fetch is not None
-                and fetch is earlier
-                and callable(signal.getsignal(signal.SIGTERM))
-            ):
-                self._stuck_fetch = fetch
-                signal.pthread_kill(main, signal.SIGTERM)
-            earlier = fetch
-            time.sleep(_FETCH_SECONDS)
+    def _look_again_soon(self) -> None:
+        """Has the handler run once more, so that it can raise if a fetch is still waiting.
+
+        Only the main thread looks at its own frames: walking them from another one is not safe.
+        """
+
+        def signal_again() -> None:
+            if self.requested and callable(signal.getsignal(signal.SIGTERM)):
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+        timer = threading.Timer(_FETCH_SECONDS, signal_again)
+        timer.daemon = True
+        timer.start()
 
     def _look_for_earlier_signal(self) -> None:
         """Takes over a SIGTERM that the handler of `jax.distributed` noted, and then ignored."""

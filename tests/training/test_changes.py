@@ -236,3 +236,43 @@ def test_every_keeps_its_phase_behind_the_writer_after_a_preemption(tmp_path):
         return seen
 
     assert [steps(), steps()] == [[1, 12], [17, 19]]
+
+
+@pytest.mark.parametrize("span", [1, 100])
+def test_a_writer_ahead_of_an_abandoned_evaluation_loses_nothing(tmp_path, span):
+    class Signalling:
+        def __iter__(self):
+            if loop.step == 3 and not is_resumed:
+                signal.raise_signal(signal.SIGTERM)
+            yield DATA[0]
+
+    evaluate, evaluated = EvalLoop(EvalTask(LINEAR.apply, {"loss": mse}, Signalling()), KEY), []
+    for is_resumed in False, True:
+        loop = linear_loop(DATA, CheckpointFileReader(tmp_path, LINEAR.init), n_steps=5)
+        write = every(CheckpointFileWriter(tmp_path, overwrite=False), steps=span)
+        with write, contextlib.nullcontext() if is_resumed else pytest.raises(SystemExit):
+            evaluated.extend(c.step for c in evaluate.run(map(write, loop)) if not c.is_preempted)
+        assert CheckpointFileReader(tmp_path).read().step == (5 if is_resumed else 3)
+    assert evaluated == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(("interval", "steps"), [(5, [1, 3]), (2, [1, 3, 3])])
+def test_without_look_ahead_the_end_of_the_data_is_still_marked(interval, steps):
+    found = list(linear_loop(DATA, n_steps_per_checkpoint=interval, look_ahead=False))
+    assert [c.step for c in found] == steps
+    assert [c.is_last for c in found] == [False] * (len(steps) - 1) + [True]
+
+
+def test_the_debugging_modes_of_jax_work():
+    def loss(outputs, targets):
+        seen.append(type(outputs))
+        return jnp.log(sign * mse(outputs, targets))
+
+    seen, sign = [], 1
+    with jax.disable_jit():
+        found = last(make_loop(LINEAR, DATA, loss=loss))
+    assert len(seen) > len(DATA)  # It ran at each step.
+    assert_close(found.variables, last(make_loop(LINEAR, DATA, loss=loss)).variables)
+    sign = -1
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="encountered in log"):
+        next(make_loop(LINEAR, DATA, loss=loss))

@@ -199,3 +199,15 @@ def test_sown_losses_are_reported_however_apply_is_wrapped():
     ]:
         found = EvalLoop(EvalTask(apply, {"mse": mse}, DATA[:1]), KEY)(checkpoint)
         assert found.metrics["eval"] == {"mse": error, **sown}
+
+
+def test_a_method_can_be_an_objective():
+    class Scaled:
+        factor = 2.0
+
+        @objective
+        def loss(self, model, x, y):
+            return self.factor * mse(model(x), y)
+
+    doubled, plain = (next(make_loop(LINEAR, DATA, loss=loss)) for loss in (Scaled().loss, mse))
+    assert doubled.loss == 2 * plain.loss
