@@ -60,6 +60,7 @@ def test_every_run_has_a_backward_pass_even_if_the_update_ignores_it():
     assert 0 < result.flops - (2 * first + 3 * second) < 5 * result.n_params
 
 
+@pytest.mark.slow
 def test_several_inputs_and_outputs_with_state_on_all_devices():
     result = measure(TwoInputs(), (X, {"shift": np.ones((8, 4))}), n_runs=1)
     assert (result.n_params, result.batch_size) == (65 * 4 + 8, 8)

@@ -14,12 +14,14 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]  # test_recipes.py
 MODULES = [found.name for found in pkgutil.walk_packages(flax_extra.__path__, "flax_extra.")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if any(blocks(p))], ids=lambda page: page.stem)
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page)
 
 
+@pytest.mark.slow
 def test_docstring_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     results = [doctest.testmod(importlib.import_module(name)) for name in MODULES]
@@ -27,6 +29,7 @@ def test_docstring_examples(tmp_path, monkeypatch):
     assert sum(result.failed for result in results) == 0
 
 
+@pytest.mark.slow
 def test_importing_starts_no_back_end_and_sets_no_option():
     code = """
         import importlib, os, sys

@@ -45,6 +45,7 @@ def numpy_mse(x, y):
     return pytest.approx(np.mean((x.astype(float) @ KERNEL - y) ** 2), rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1, 8, 64])
 @pytest.mark.parametrize(("devices", "strategy"), [(1, None), (3, "jit"), (4, "pmap"), (2, "fsdp")])
 def test_equal_to_numpy_on_the_whole_set(batch_size, devices, strategy):
@@ -56,6 +57,7 @@ def test_equal_to_numpy_on_the_whole_set(batch_size, devices, strategy):
     assert loop(CHECKPOINT).metrics["eval"] == pytest.approx(expected, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_many_batches_on_four_devices_finish():
     loop = evaluator(itertools.repeat((X[:8], Y[:8])), n_steps=1000)
     assert loop(CHECKPOINT).metric("mse") == numpy_mse(X[:8], Y[:8])
@@ -78,6 +80,7 @@ def test_evaluating_on_the_training_data_does_not_move_it():
     assert all(set(c.metrics) == {"train", "eval"} for c in checkpoints)
 
 
+@pytest.mark.slow
 def test_it_runs_as_the_checkpoint_was_trained():
     model = Net(batch_norm=True, axis_name="cores")
     trained = next(make_loop(model, batches(8), devices=2, strategy="pmap", axis_name="cores"))
@@ -175,6 +178,7 @@ def test_predict_equals_a_plain_apply(batch_size, devices):
     assert_close(streamed, X @ KERNEL)
 
 
+@pytest.mark.slow
 def test_evaluation_and_predict_use_the_weights_to_evaluate():
     checkpoint = last(
         make_loop(LINEAR, batches(4, 4), optimizer=optax.contrib.schedule_free_sgd(0.3))

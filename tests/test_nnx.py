@@ -42,6 +42,7 @@ class Net(nnx.Module):
 PLAIN, NOISY = adapt(Net), adapt(lambda rngs: Net(rngs, dropout=0.3))
 
 
+@pytest.mark.slow
 def test_equal_to_a_loop_written_in_nnx():
     module = Net(nnx.Rngs(0))
     loop = make_loop(PLAIN, DATA, init=PLAIN.variables(module), optimizer=optax.adamw(1e-2))
@@ -61,6 +62,7 @@ def test_equal_to_a_loop_written_in_nnx():
     assert_close(evaluated.metric("mse"), mse(module(X), Y))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*momentum")
 @pytest.mark.parametrize("precision", [None, "float16"])
 def test_singd_and_precision_equal_linens(precision):
@@ -84,6 +86,7 @@ def test_dropout_is_new_at_each_step_and_off_in_evaluation():
     assert_same(NOISY.module(variables)(X), PLAIN.eval_apply(variables, X))
 
 
+@pytest.mark.slow
 def test_devices_and_resume(tmp_path):
     first, final = make_loop(NOISY, DATA)
     assert_close(
@@ -138,6 +141,7 @@ class Deep(nnx.Module):
         return through(self.rnn(self.first(x[..., None]))[:, -1], self.blocks)
 
 
+@pytest.mark.slow
 def test_containers_and_transforms():
     model, module = adapt(Deep), Deep(nnx.Rngs(0))
     variables = model.variables(module)
@@ -147,6 +151,7 @@ def test_containers_and_transforms():
     assert final.loss < first.loss
 
 
+@pytest.mark.slow
 def test_learner_and_measure():
     x, _ = arrays(120)
     learner = Learner(NOISY, optax.adam(3e-2), n_epochs=15, batch_size=20)
@@ -260,6 +265,7 @@ class Annotated(nnx.Module):
         return x
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 @pytest.mark.parametrize(
     ("axes", "axis_type"),

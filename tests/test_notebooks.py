@@ -39,6 +39,7 @@ def printed(outputs):
     return "".join(output.get("text", "") for cell in outputs for output in cell)
 
 
+@pytest.mark.slow
 def test_training(execute):
     notebook = read("training")
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
@@ -69,11 +70,13 @@ def test_training(execute):
         assert "train steps" not in text
 
 
+@pytest.mark.slow
 def test_advanced(execute):
     accuracies = re.findall(r"test accuracy ([\d.]+)", printed(execute(read("advanced"))))
     assert float(accuracies[-1]) > 0.9
 
 
+@pytest.mark.slow
 def test_cross_validation(execute):
     outputs = execute(read("cross_validation"))
     n_wrong = re.search(r"(\d+) of 1797 are wrong", printed(outputs))[1]

@@ -151,6 +151,7 @@ def test_a_finished_run_is_left_as_it_is(tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_device_counts_and_strategies(tmp_path):
     task = TrainTask(LINEAR.apply, optax.sgd(0.1, momentum=0.9), mse, batches(8, 8))
     layouts = [(4, "jit"), (1, "jit"), (2, "pmap"), (4, "fsdp"), (2, "jit"), (4, "pmap")]

@@ -62,6 +62,7 @@ def test_json_for_a_model_of_ones_own(capsys):
     assert found["examples_per_second"] == pytest.approx(6 / found["full_seconds"])
 
 
+@pytest.mark.slow
 def test_a_table_for_rnnlm(capsys):
     options = "--input-shape 4 --batch-size 2 --runs 1 --devices 1 --precision bfloat16"
     assert main(["bench", "rnnlm", *options.split()]) == 0

@@ -21,6 +21,7 @@ def reported(name, output):
     return [float(value) for value in re.findall(rf"{name} \| (\S+)", output)]
 
 
+@pytest.mark.slow
 def test_the_digits_demo_reaches_97_percent_and_resumes(tmp_path, capsys):
     arguments = ["demo", "--out", str(tmp_path), "--devices", "1"]
     assert main(arguments) == 0
@@ -36,6 +37,7 @@ def write_idx(folder, part, images, labels, pack=bytes, suffix=""):
     (folder / f"{part}-labels-idx1-ubyte{suffix}").write_bytes(pack(idx_bytes(labels)))
 
 
+@pytest.mark.slow
 @pytest.mark.devices(2)
 def test_idx_files_with_singd_in_float16_on_two_emulated_devices(tmp_path):
     images, labels = digits()
@@ -51,6 +53,7 @@ def test_idx_files_with_singd_in_float16_on_two_emulated_devices(tmp_path):
     assert CheckpointFileReader(tmp_path / "runs/digits/checkpoints").read().step == 101
 
 
+@pytest.mark.slow
 def test_the_text_demo_learns_and_prints_a_sample(tmp_path, capsys):
     assert main(["demo", "text", "--steps", "20", "--devices", "1", "--out", str(tmp_path)]) == 0
     output = capsys.readouterr().out

@@ -25,6 +25,7 @@ LINEAR = Learner(nn.Dense(3), optax.sgd(0.5), n_epochs=5, batch_size=16)
 HOLD_OUT = [(np.arange(40), np.arange(40, 60))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shuffled", "low", "high"), [(False, 0.97, 1), (True, 0.07, 0.13)])
 def test_digits_are_learned_and_shuffled_labels_are_not(shuffled, low, high):
     images, labels = digits()
@@ -141,6 +142,7 @@ def _noisy_nnx(rngs):
     return nnx.Sequential(norm, nnx.Dropout(0.2, rngs=rngs), nnx.Linear(3, 3, rngs=rngs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [_Noisy(), _NoisyByField(), adapt(_noisy_nnx)])
 def test_predicts_in_evaluation_mode(model):
     x, y = np.concatenate([X, np.tile(X[0], (20, 1))]), np.concatenate([Y, [0] * 20])

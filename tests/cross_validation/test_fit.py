@@ -44,6 +44,7 @@ def folder(fitted, tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_it_is_the_model_that_cross_validation_tests(fitted):
     (fold,) = cross_validate(LEARNER, FRAME, LABELS, [(range(40), range(40, 60))]).folds
     np.testing.assert_array_equal(fitted.predict_proba(FRAME[40:]), fold.probabilities)

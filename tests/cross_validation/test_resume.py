@@ -54,6 +54,7 @@ def folder(finished, tmp_path):
     return shutil.copytree(finished[0], tmp_path / "copy")
 
 
+@pytest.mark.slow
 def test_another_process_goes_on_at_the_unfinished_fold(finished, tmp_path):
     command = [sys.executable, "-c", _STOPPED_IN_FOLD_1, str(tmp_path)]
     assert subprocess.run(command, cwd=Path(__file__).parents[2], check=False).returncode == 143

@@ -7,6 +7,7 @@ for extra in ["matplotlib", "openml", "pandas", "sklearn", "visdom", "IPython"]:
     sys.modules[extra] = None
 
 import importlib, flax.linen as nn, numpy as np
+import pytest
 from flax_extra.cross_validation import Learner, cross_validate
 from flax_extra.report import History, LivePlot, ProgressBar
 
@@ -21,6 +22,7 @@ for use in (LivePlot, history.to_pandas, lambda: importlib.import_module("flax_e
 """
 
 
+@pytest.mark.slow
 def test_trains_without_the_extras_and_names_the_missing_package():
     output = subprocess.check_output([sys.executable, "-c", _SCRIPT], text=True)
     assert output.splitlines() == [

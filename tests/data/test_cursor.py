@@ -144,6 +144,7 @@ def test_each_epoch_has_every_row_in_a_new_order(make):
     assert len(set(map(tuple, epochs))) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [*REPEATABLE, generator, WITH_WORKERS])
 def test_a_resume_is_exact_however_the_checkpoint_came_about(make):
     expected = Run(make()).take(11)

@@ -39,6 +39,7 @@ def test_size(model, shape, wanted):
     assert compare.n_weights(model, shaped(1, *shape)) == wanted
 
 
+@pytest.mark.slow
 def test_alexnet_equals_stock_layers():
     x = compare.normal(4, 67, 67, 3)
     variables = compare.random_variables(StockAlexNet(), x)

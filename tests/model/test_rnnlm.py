@@ -46,6 +46,7 @@ def test_the_notebooks_size():
     assert compare.n_weights(RNNLM(vocab_size=256, d_model=128), TOKENS) == 328_960
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tokens", [TOKENS, TOKENS[:2, :2].astype(np.uint8)], ids=["vocabulary projected", "tokens"]
 )

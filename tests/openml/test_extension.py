@@ -63,6 +63,7 @@ def accuracy(predictions):
     return (predictions["prediction"] == predictions["correct"]).mean()
 
 
+@pytest.mark.slow
 def test_classification_is_uploaded_only_on_publish(server, openml, table_task, tmp_path):
     history, posts_before = History(), list(server.posts)
     learner = dataclasses.replace(LEARNER, on_step=history)
@@ -106,6 +107,7 @@ def test_labels_that_the_client_reads_as_booleans(server):
     assert accuracy(uploaded_predictions(server)) == 1
 
 
+@pytest.mark.slow
 def test_a_bare_cnn_on_784_uint8_columns(server, openml):
     images, labels = (array[:128] for array in digits())
     enlarged = np.pad(np.kron(images[..., 0], np.ones((3, 3))), [(0, 0), (2, 2), (2, 2)])
@@ -117,6 +119,7 @@ def test_a_bare_cnn_on_784_uint8_columns(server, openml):
     assert accuracy(uploaded_predictions(server)) > 0.6
 
 
+@pytest.mark.slow
 @needs_shared
 def test_one_repeat_of_a_real_task(server):
     files = read_task(SHARED / "openml_task_1882")

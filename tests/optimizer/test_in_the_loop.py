@@ -80,6 +80,7 @@ def whole_batches(setup, n_rows):
     return {"params": params}, batches, expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setup", "n_rows", "n_micro_batches", "n_devices", "strategy"),
     [
@@ -135,6 +136,7 @@ def state_of(checkpoint):
     return checkpoint.variables, checkpoint.optimizer_state.inner_state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["jit", "pmap"])
 def test_an_overflow_skips_the_step_on_every_device(strategy):
     task = guarded_task(batches_with_an_overflow(), n_micro_batches=2)
@@ -226,6 +228,7 @@ def learning_problem(name):
     return variables, apply, optax.partition(groups, label_by_layer), data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("name", ["cnn", "rnnlm", "transformer"])
 def test_singd_learns_and_the_state_keeps_its_types(name, precision):
@@ -248,6 +251,7 @@ def test_every_product_of_the_step_is_in_half_precision(name, precision):
     assert product_types(loop(variables, task).trace_step().jaxpr) == {precision}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [optax.sgd(0.1), singd(0.1)], ids=["sgd", "singd"])
 def test_eight_micro_batches_at_least_halve_the_temporary_memory(optimizer):
     model = nn.Sequential([nn.Dense(64), jnp.tanh, nn.Dense(64), jnp.tanh, nn.Dense(2)])

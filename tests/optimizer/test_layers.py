@@ -142,6 +142,7 @@ def test_time_steps_of_a_scan_count_as_positions(options):
     assert_close(trained(scanned, params, xs, **options), trained(dense, params, xs, **options))
 
 
+@pytest.mark.slow
 def test_fused_lstm_gates_are_layers_of_their_own():
     def unrolled(params, x):
         carry, outputs = (jnp.zeros((2, 4)),) * 2, []
@@ -176,6 +177,7 @@ def test_an_nnx_cell_is_seen_through_its_scan():
     assert_close(trained(scanned, params, xs), trained(unrolled, params, xs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("mapping", ["scan", "vmap", "shared inputs"])
 def test_stacked_layers_each_have_their_own_factors(mapping, bias):

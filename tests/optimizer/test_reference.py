@@ -25,6 +25,7 @@ def test_own_loop(name):
     assert_close(history[-1], case.params("final"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_train_loop(name):
     case = Case(name)

@@ -62,6 +62,7 @@ def test_names_the_missing_package(monkeypatch):
         LivePlot()
 
 
+@pytest.mark.slow
 def test_in_a_notebook_the_plot_and_the_bar_update_in_place():
     stages = """
 from flax_extra.report import LivePlot, ProgressBar

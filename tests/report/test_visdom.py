@@ -132,6 +132,7 @@ def test_a_failing_proxy_does_not_cost_a_resumed_run_its_curves(server, env, rou
     assert server.lines(env, "loss") == {"train": {1: 1.0, 2: 0.5}}
 
 
+@pytest.mark.slow
 def test_a_script_that_closes_nothing_loses_nothing(server, env):
     script = (
         "from flax_extra.report import VisdomPlotter; from flax_extra.state import Progress\n"
@@ -142,6 +143,7 @@ def test_a_script_that_closes_nothing_loses_nothing(server, env):
     assert len(server.lines(env, "loss")["train"]) == 2000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fail", "recover"), [("freeze", "thaw"), ("kill", "start")])
 def test_an_outage_costs_one_warning_and_the_curves_return(server, env, fail, recover):
     history = History()

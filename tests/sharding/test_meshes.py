@@ -91,6 +91,7 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "kind", "axes", "how", "strategy", "name"),
     [
@@ -217,6 +218,7 @@ def test_several_axes_can_split_the_batch(strategy):
     assert checkpoint.layout == (mesh, strategy, ("node", "local"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("where", "message"),
     [
@@ -280,6 +282,7 @@ def test_mistakes(options, message):
         loop_of(*init_and_apply("plain"), **{"devices": mesh_of(2, 2)} | options)
 
 
+@pytest.mark.slow
 def test_a_dropout_mask_does_not_depend_on_the_mesh():
     model = nn.Sequential([Linen("linen"), nn.Dropout(0.5, deterministic=False)])
     one, four = (next(loop_of(model.init, model.apply, devices=d)) for d in (1, mesh_of(2, 2)))

@@ -29,6 +29,7 @@ def outcome(checkpoint):
     return checkpoint.variables, checkpoint.optimizer_state, metrics
 
 
+@pytest.mark.slow
 @pytest.mark.devices(4)
 def test_jit_and_fsdp_equal_one_device_with_batch_norm_and_dropout():
     model, optimizer = Net(dropout=0.3, batch_norm=True), optax.sgd(0.1, momentum=0.9)
@@ -39,6 +40,7 @@ def test_jit_and_fsdp_equal_one_device_with_batch_norm_and_dropout():
         assert_close(outcome(four), one)
 
 
+@pytest.mark.slow
 def test_pmap_equals_one_device_with_batch_norm_over_the_axis():
     plain, across = Net(batch_norm=True), Net(batch_norm=True, axis_name="cores")
     variables = variables_of(plain)
@@ -78,6 +80,7 @@ def padded(n_rows):
     return x, np.where(np.arange(n_rows)[:, None] < n_rows // 4, -1, y).astype(np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [mse, masked_mse, summed])
 @pytest.mark.parametrize(
     ("n_rows", "n_micro_batches", "strategy", "devices"),
@@ -129,6 +132,7 @@ def test_batch_norm_sees_the_micro_batches_in_turn():
     assert_close(last(loop).variables, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["jit", "pmap"])
 def test_3000_steps_on_four_devices_finish(strategy):
     options = {"n_steps": 3000, "n_steps_per_checkpoint": 5000, "strategy": strategy}

@@ -246,6 +246,7 @@ def test_the_error_pickles_and_copies():
     assert_found(copy.copy(error).diagnose(), 2)
 
 
+@pytest.mark.slow
 def test_only_the_last_checkpoint_is_kept_and_only_while_it_is_needed(monkeypatch):
     def n_kernels():
         return sum(x.shape == (3, 2) and not x.is_deleted() for x in jax.live_arrays())

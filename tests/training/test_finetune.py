@@ -53,6 +53,7 @@ class Int8WithAdapter(nn.Module):
         return x @ (kernel / 127) + x @ down @ up
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", [None, "bfloat16"])
 def test_an_int8_base_with_float_adapters_trains(precision, tmp_path):
     model, (x, y) = Int8WithAdapter(), arrays(16)
@@ -71,6 +72,7 @@ def test_an_int8_base_with_float_adapters_trains(precision, tmp_path):
         np.testing.assert_array_equal(found, base["quantized"], strict=True)
 
 
+@pytest.mark.slow
 def test_frozen_batch_statistics_stay_bit_identical():
     model = Net(batch_norm=True)
     variables = random_variables(model, arrays(2)[0])
@@ -85,6 +87,7 @@ def test_frozen_batch_statistics_stay_bit_identical():
     assert not np.allclose(statistics("BatchNorm_0/bias")["mean"], before["mean"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "task"),
     [

@@ -34,6 +34,7 @@ def as_objective(model, x, y):
     return mse(model(x), y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "task", "options"),
     [

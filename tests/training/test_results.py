@@ -61,6 +61,7 @@ def test_the_mean_loss_of_a_long_interval_does_not_drift():
     assert last(loop).loss == pytest.approx(0.1, rel=1e-6)  # A plain sum is off by 2e-4.
 
 
+@pytest.mark.slow
 def test_several_steps_a_dispatch_change_nothing():
     model, data = Net(dropout=0.3, batch_norm=True), batches(8, 8, 8, 8, 8, 5)
     runs = []
@@ -110,6 +111,7 @@ def test_sown_values_last_one_step_and_sown_losses_train(mutable):
     assert len(traces) == n_traces
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("devices", "strategy"), [(1, "jit"), (4, "jit"), (4, "pmap")])
 def test_one_compilation_for_each_batch_shape(devices, strategy, caplog):
     a, b, short = batches(8, 8, 3)
@@ -142,6 +144,7 @@ class Noise(nn.Module):
         return jax.random.uniform(self.make_rng(self.stream)) + 0 * nn.Dense(1)(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stream", "collections"),
     [("dropout", None), ("params", None), ("noise", {"init": ["params"], "apply": ["noise"]})],

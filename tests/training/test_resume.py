@@ -85,6 +85,7 @@ def resumed(folder, checkpoint, data, **options):
     return linear_loop(data, CheckpointFileReader(folder, target=LINEAR.init), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make_data", RESTORED + ADVANCED)
 def test_a_resume_is_exact_in_mid_epoch_and_at_its_end(make_data, tmp_path, capsys):
     seen = []
@@ -158,6 +159,7 @@ def test_an_error_in_the_loader_keeps_its_traceback():
     assert loop.step == 2
 
 
+@pytest.mark.slow
 def test_no_thread_of_a_loader_outlives_the_loop_and_it_goes_on_exactly():
     def assert_threads_end():
         for _ in range(200):

@@ -30,6 +30,7 @@ def signalling(number, at):
         yield batch
 
 
+@pytest.mark.slow
 def test_sigterm_from_outside_saves_a_last_checkpoint_and_exits_with_143(tmp_path):
     code = """
         import sys
@@ -75,6 +76,7 @@ def test_sigterm_during_a_step_or_a_stage(in_stage, expected):
     assert handlers() == before
 
 
+@pytest.mark.slow
 def test_a_break_does_not_swallow_sigterm():
     result = run_python("""
         import signal

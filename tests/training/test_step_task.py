@@ -45,6 +45,7 @@ def own_loop(step, data=DATA, init=LINEAR.init, init_optimizer=OPTIMIZER.init, *
     return TrainLoop(init, task, KEY, **{"devices": 1, "stdout": False} | options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "options"),
     [
