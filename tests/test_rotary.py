@@ -11,7 +11,7 @@ from flax_extra.metrics import cross_entropy
 from flax_extra.precision import Policy
 from flax_extra.training import TrainLoop, TrainTask
 
-LENGTH, N_TOKENS, WIDTH, N_STEPS = 512, 8, 32, 80
+LENGTH, N_TOKENS, WIDTH, N_STEPS = 512, 8, 32, 160
 
 
 def rotated(x):

@@ -1,13 +1,14 @@
 import subprocess
 import sys
 
+import pytest
+
 _SCRIPT = """
 import sys
 for extra in ["matplotlib", "openml", "pandas", "sklearn", "visdom", "IPython"]:
     sys.modules[extra] = None
 
 import importlib, flax.linen as nn, numpy as np
-import pytest
 from flax_extra.cross_validation import Learner, cross_validate
 from flax_extra.report import History, LivePlot, ProgressBar
 
