@@ -13,17 +13,21 @@ Note = TypeVar("Note")
 # Two keep a device busy. Dozens deadlock emulated devices, and each delays a stop.
 _FEW = 2
 # Short steps are waited for several at a time, as a wake-up costs a good part of one.
-_MANY, _SHORT_WAIT_SECONDS, _LONG_GAP_SECONDS = 6, 0.01, 0.1
+_SHORT_WAIT_SECONDS, _LONG_GAP_SECONDS = 0.01, 0.1
 
 
 class InFlight(Generic[Note]):
-    """Results that were dispatched and may not be ready, each with a note about it."""
+    """Results that were dispatched and may not be ready, each with a note about it.
 
-    def __init__(self) -> None:
+    Args:
+        most: How many may be in flight when they are quick. Over 24 can deadlock emulated devices.
+    """
+
+    def __init__(self, most: int = 6) -> None:
         self._queue: deque[tuple[PyTree, Note]] = deque()
         self._limit, self._last_call = _FEW, 0.0
         # Processes must see each result at the same point, whatever their clocks say.
-        self._most = _MANY if jax.process_count() == 1 else _FEW
+        self._most = most if jax.process_count() == 1 else _FEW
 
     def add(self, result: PyTree, note: Note) -> bool:
         """Adds a result, and tells whether it is time to call `finished`."""
@@ -39,7 +43,7 @@ class InFlight(Generic[Note]):
         started = time.perf_counter()
         done = [self._queue.popleft() for _ in range(len(self._queue) - _FEW)]
         if done:
-            jax.block_until_ready(done[-1][0])
+            jax.tree.leaves(done[-1][0])[0].block_until_ready()
         previous, self._last_call = self._last_call, time.perf_counter()
         is_quick = self._last_call - started < _SHORT_WAIT_SECONDS
         # Behind a slow loader nothing is waited for, but a fault must still be seen soon.

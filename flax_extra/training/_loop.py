@@ -127,7 +127,8 @@ class TrainLoop:
         self._placement = placement = Placement(devices, strategy, axis_name)
         self._announce = functools.partial(announce, to_stdout=stdout)
         self._stopper = Stopper()
-        in_flight: InFlight[Dispatch] = InFlight()
+        # Waiting less often speeds a tiny model up, but `on_step` should not lag far behind.
+        in_flight: InFlight[Dispatch] = InFlight(16) if on_step is None else InFlight()
         self._cursor = Cursor(
             task.data,
             placement,
@@ -389,14 +390,19 @@ class TrainLoop:
         runner, stopper, loan = self._runner, self._stopper, self._checkpoints.loan
         take, now, waited = self._cursor.take, time.perf_counter, 0.0
         may_restart, capacity = self._n_steps is not None, self._capacity
+        is_shared, train_one = jax.process_count() > 1, runner.train_one
         # Behind a slow loader a dispatch does not wait to be full, or a fault would be seen late.
-        dispatch_after = patience = _LONG_FETCH_SECONDS if jax.process_count() == 1 else math.inf
+        dispatch_after = patience = math.inf if is_shared else _LONG_FETCH_SECONDS
         work: list[Fetched] = []
         self._cursor.allow_reading_to(last)
         try:
             for number in range(runner.step + 1, last + 1):
                 # A signal during a stage still costs a step, so that it has a checkpoint to mark.
-                if stopper.agreed and number > runner.interval_start + 1:
+                if (
+                    (is_shared or stopper.requested)
+                    and stopper.agreed
+                    and number > runner.interval_start + 1
+                ):
                     break
                 started = now()
                 fetched = take(number, may_restart=may_restart)
@@ -405,14 +411,15 @@ class TrainLoop:
                     return not stopper.agreed
                 loan.has_ended = True
                 if capacity == 1:
-                    runner.train_one(*fetched)
+                    train_one(fetched[0], fetched[1])
                 else:
                     work.append(fetched)
                     if len(work) < capacity and waited < dispatch_after:
                         continue
                     full, work, dispatch_after = work, [], waited + patience
                     runner.train_several(full)
-                stopper.allow_interrupt()
+                if stopper.held_interrupt:
+                    stopper.allow_interrupt()
         finally:
             self._checkpoints.data_wait += waited
             runner.train_several(work)  # Also if the loader failed: these batches count as used.

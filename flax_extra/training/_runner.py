@@ -209,7 +209,9 @@ class Runner:
     def _take_in(self, done: list[tuple[jax.Array, Dispatch]]) -> None:
         step = done[0][1][0]
         epochs = [epoch for _, (_, some) in done for epoch in some]
-        rows = [np.asarray(record)[: len(some)] for record, (_, some) in done]
+        rows = [np.asarray(record) for record, _ in done]
+        if self._capacity > 1:  # A short dispatch leaves the rest of its rows empty.
+            rows = [part[: len(some)] for part, (_, (_, some)) in zip(rows, done, strict=True)]
         records = Records.of(self._last_read + 1, step.columns, np.concatenate(rows, dtype=float))
         self._last_read, self.epoch = self._last_read + len(epochs), epochs[-1]
         self.n_examples += step.n_rows * len(epochs)

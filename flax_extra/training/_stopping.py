@@ -31,6 +31,7 @@ class Stopper:
 
     Attributes:
         requested: Whether this process has received SIGTERM.
+        held_interrupt: Raises the Ctrl-C that is being held back, if there is one.
         has_cut_short: Whether a stage has abandoned its work on the latest checkpoint.
         is_delivered: Whether a preempted checkpoint has reached the stages, so the loop may exit.
     """
@@ -38,7 +39,7 @@ class Stopper:
     def __init__(self) -> None:
         self.requested = self._agreed = self.has_cut_short = self.is_delivered = False
         self._is_alone = jax.process_count() == 1
-        self._interrupt: Callable[[], object] | None = None
+        self.held_interrupt: Callable[[], object] | None = None
         self._stuck_fetch: FrameType | None = None
         self._has_looked_for_notice = self._was_terminated = False
 
@@ -83,8 +84,8 @@ class Stopper:
 
         def hold(number: int, frame: FrameType | None) -> None:
             assert callable(previous)
-            is_second = self._interrupt is not None
-            self._interrupt = lambda: previous(number, frame)
+            is_second = self.held_interrupt is not None
+            self.held_interrupt = lambda: previous(number, frame)
             if is_second:  # Whatever hangs, the user gets out.
                 self.allow_interrupt()
 
@@ -96,8 +97,8 @@ class Stopper:
 
     def allow_interrupt(self) -> None:
         """Raises the `KeyboardInterrupt` that was held back, if there is one."""
-        if self._interrupt is not None:
-            interrupt, self._interrupt = self._interrupt, None
+        if self.held_interrupt is not None:
+            interrupt, self.held_interrupt = self.held_interrupt, None
             interrupt()
 
     def exit(self) -> None:
