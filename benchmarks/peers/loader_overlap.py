@@ -35,4 +35,4 @@ def ours():
     return loops.train_loop(MODEL, optax.adam(1e-3), SlowLoader(seconds_a_step(steps_alone())))
 
 
-RACES = [Race("A loader as slow as the step", ours, [Peer("steps alone", steps_alone, "1.25")])]
+RACES = [Race("A loader as slow as the step", ours, [Peer("steps alone", steps_alone)])]

@@ -175,7 +175,7 @@ class TrainLoop:
             )
             changes = script.changes(source, arrays, self._announce)
             self._start(source.checkpoint, blueprint.with_optimizer_leaves(arrays, changes))
-            replays.begin_run(source, make_starter, changes)
+            replays.begin_run(source.sharing(arrays), make_starter, changes)
             if self._stopper.agreed:  # Nothing has been trained, so there is nothing to save.
                 self._stopper.exit()
         if stdout:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from flax_extra._internal.annotations import PendingPartitioned, asking_for_annotations, unboxed
+from flax_extra._internal.trees import with_leaves
 from flax_extra.checkpoint import Reader, Stored, conform, find_stored
 from flax_extra.precision import allowing_fused_attention
 from flax_extra.random import into_collection
@@ -30,6 +31,13 @@ class Source(NamedTuple):
     target: Init | Variables | None
     checkpoint: Checkpoint | None = None
     stored: Stored | None = None
+
+    def sharing(self, arrays: Arrays) -> "Source":
+        """Returns this source with the loop's frozen arrays, so that keeping it costs no copy."""
+        if not (isinstance(self.target, Mapping) and arrays.frozen.leaves):
+            return self
+        params = with_leaves(self.target["params"], arrays.frozen.leaves)
+        return self._replace(target={**self.target, "params": params})
 
 
 def look_up(
