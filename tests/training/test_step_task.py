@@ -21,6 +21,7 @@ from flax_extra.data import unsplit
 from flax_extra.evaluation import EvalLoop, EvalTask
 from flax_extra.report import EarlyStopping, History, Throughput
 from flax_extra.training import DivergenceError, StepTask, TrainLoop, TrainState
+from tests.parallel.pair import join, run_two
 from tests.toys import KEY, LINEAR, assert_close, batches, by_hand, last, mse, variables_of
 
 DATA = batches(8, 8, 8, 8, 3)
@@ -161,3 +162,23 @@ def test_a_step_that_forgets_to_average_under_pmap_is_caught():
 def test_the_optimizer_is_not_mistaken_for_its_init():
     with pytest.raises(ValueError, match=r"optimizer\.init"):
         StepTask(descent(), DATA, init_optimizer=OPTIMIZER)
+
+
+def train_on_two_processes():
+    join()
+    variables = variables_of(LINEAR)
+    expected, _ = by_hand(LINEAR, variables, OPTIMIZER, DATA[:4])
+    shares = [[np.split(side, 2)[jax.process_index()] for side in batch] for batch in DATA[:4]]
+    steps = {"jit": descent(), "pmap": descent(lambda grads: jax.lax.pmean(grads, "batch"))}
+    for strategy, step in steps.items():
+        found = last(own_loop(step, shares, variables, devices=None, strategy=strategy))
+        assert_close(found.variables, expected)
+        print(strategy, len(found.layout.devices))
+
+
+@pytest.mark.slow
+def test_two_processes_equal_a_hand_written_loop():
+    code = "from tests.training.test_step_task import *; train_on_two_processes()"
+    statuses, outputs = run_two(code)
+    assert statuses == [0, 0], outputs
+    assert all("jit 4" in stdout and "pmap 4" in stdout for stdout, _ in outputs)
