@@ -24,11 +24,11 @@ def one_of(name: str, value: object, choices: Collection[object]) -> None:
         raise ValueError(f"unknown {name} {value!r}: choose one of {listed}")
 
 
-def check_optimizer(optimizer: object) -> None:
+def check_optimizer(optimizer: object, name: str = "optimizer") -> None:
     """Raises unless `optimizer` is an optax transformation."""
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise ValueError(
-            "optimizer must be an optax transformation, such as optax.adam(1e-3), "
+            f"{name} must be an optax transformation, such as optax.adam(1e-3), "
             f"but got {optimizer!r}"
         )
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from flax_extra._internal import checks
 from flax_extra._internal.trees import nodes_of_type
 from flax_extra.optimizer import _ranges
 from flax_extra.optimizer._loss_scale import LossScaleState
@@ -57,8 +58,7 @@ def average_weights(
         >>> float(weight), round(float(state.average), 4)
         (6.0, 5.0)
     """
-    if not (hasattr(inner, "init") and hasattr(inner, "update")):
-        raise ValueError(f"inner must be an optimizer, such as optax.adam(1e-3), but got {inner!r}")
+    checks.check_optimizer(inner, "inner")
     if isinstance(decay, jax.core.Tracer):
         raise ValueError(_MISPLACED)
     _ranges.fraction("decay", decay)

@@ -193,8 +193,7 @@ def _check_scale(name: str, scale: float) -> None:
 def _loss_scale(
     inner: optax.GradientTransformation, init_scale: float, adjust: _Adjust
 ) -> optax.GradientTransformationExtraArgs:
-    if not (hasattr(inner, "init") and hasattr(inner, "update")):
-        raise ValueError(f"inner must be an optimizer, such as optax.adam(1e-3), but got {inner!r}")
+    checks.check_optimizer(inner, "inner")
     wrapped = optax.with_extra_args_support(inner)
 
     def init(params: optax.Params) -> LossScaleState:

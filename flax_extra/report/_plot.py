@@ -7,10 +7,11 @@ import os
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from flax_extra._internal.checks import optional_import
 from flax_extra._internal.output import in_notebook, is_main_process, printable
+from flax_extra.report._closing import Closing
 from flax_extra.report._curves import Curves, Line
 from flax_extra.report._events import EventT, is_last
 
@@ -26,7 +27,7 @@ _MAX_MARKED_POINTS = 30
 _VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
-class LivePlot:
+class LivePlot(Closing):
     """Draws one panel a metric, with one line for each group, or each fold and repeat.
 
     Use it as a stage, as `on_step`, or as both. In a notebook the picture updates in place.
@@ -73,12 +74,6 @@ class LivePlot:
         """Brings the notebook's picture up to date. Later points go to a new picture."""
         self._show()
         self._display, self._next_drawing = None, -math.inf
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"<LivePlot of {self._curves.metrics()}>"

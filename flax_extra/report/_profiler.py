@@ -3,16 +3,16 @@
 import atexit
 import os
 import warnings
-from typing import Self
 
 import jax
 
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.files import local_folder
+from flax_extra.report._closing import Closing
 from flax_extra.state import Checkpoint
 
 
-class Profiler:
+class Profiler(Closing):
     """A stage that records a `jax.profiler` trace from one checkpoint to the next, once.
 
     Open the trace in XProf, in TensorBoard's profile tab or in Perfetto.
@@ -51,12 +51,6 @@ class Profiler:
             self._is_tracing = False
             atexit.unregister(self.close)
             jax.profiler.stop_trace()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"Profiler({str(self.output_dir)!r}, after_step={self._after_step})"

@@ -2,11 +2,12 @@
 
 import importlib.util
 from collections.abc import Mapping
-from typing import Any, Self, TextIO
+from typing import Any, TextIO
 
 import tqdm
 
 from flax_extra._internal.output import in_notebook, is_main_process, printable
+from flax_extra.report._closing import Closing
 from flax_extra.report._events import (
     DIAGNOSTICS,
     Event,
@@ -18,7 +19,7 @@ from flax_extra.report._events import (
 )
 
 
-class ProgressBar:
+class ProgressBar(Closing):
     """Shows the step, the rate, the time left and the latest metrics.
 
     Use it as a stage, as `on_step`, or as both. In cross-validation each fold gets a bar. It is
@@ -52,12 +53,6 @@ class ProgressBar:
         """Leaves the bar as it stands. The loop's last step does this too."""
         self._finish()
         self._step = -1
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return "ProgressBar()" if self._step < 0 else f"<ProgressBar at step {self._step}>"

@@ -7,7 +7,6 @@ import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +16,7 @@ from flax_extra._internal.files import local_folder
 from flax_extra._internal.output import short_name
 from flax_extra._internal.processes import on_first, to_host
 from flax_extra._internal.trees import leaves, path_name
+from flax_extra.report._closing import Closing
 from flax_extra.report._events import metrics_of
 from flax_extra.report._summaries import Summary, histogram_summary, image_summary, text_summary
 from flax_extra.state import Checkpoint
@@ -25,7 +25,7 @@ from flax_extra.typing import PyTree
 _PREFIX = "events.out.tfevents."
 
 
-class SummaryWriter:
+class SummaryWriter(Closing):
     """A stage that writes every metric for TensorBoard, under the tag `group/name`.
 
     The events are on the disk when it returns. Where a resumed run repeats steps, TensorBoard
@@ -92,12 +92,6 @@ class SummaryWriter:
     def close(self) -> None:
         """Closes the event file. A later call opens a new one."""
         self._file = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"SummaryWriter({str(self.output_dir)!r})"

@@ -4,9 +4,9 @@ import atexit
 import threading
 import warnings
 from collections.abc import Iterable
-from typing import Self
 
 from flax_extra._internal.output import is_main_process
+from flax_extra.report._closing import Closing
 from flax_extra.report._curves import Curves
 from flax_extra.report._events import EventT, is_first, is_last
 from flax_extra.report._visdom_client import VisdomClient
@@ -15,7 +15,7 @@ _SECONDS_BETWEEN_BATCHES = 0.5
 _SECONDS_FOR_LAST_TRY = 0.1
 
 
-class VisdomPlotter:
+class VisdomPlotter(Closing):
     """Draws one Visdom window a metric, with one line for each group, or each fold and repeat.
 
     Use it as a stage, as `on_step`, or as both. A background thread sends the curves twice a
@@ -82,12 +82,6 @@ class VisdomPlotter:
                 self._failure = "timed out"
         atexit.unregister(self.close)
         self._warn_once()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"VisdomPlotter({self._client.address!r}, env={self._client.env!r})"

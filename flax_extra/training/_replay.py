@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from flax_extra._internal.batch import Batch
-from flax_extra._internal.jaxpr.non_finite import host_copy
+from flax_extra._internal.jaxpr.on_host import host_copy
 from flax_extra._internal.processes import gather_json
 from flax_extra.data import Cursor
 from flax_extra.state import Checkpoint

@@ -60,7 +60,7 @@ def test_mistakes_are_named():
     sgd = optax.sgd(0.1)
     for mistake, message in [
         (lambda: average_weights(sgd, 1.5), "decay must be a number from 0 to 1, but got 1.5"),
-        (lambda: average_weights(optax.sgd), "inner must be an optimizer"),
+        (lambda: average_weights(optax.sgd), "inner must be an optax transformation"),
         (lambda: average_weights(average_weights(sgd)).init(PARAMS), "must wrap the whole"),
         (lambda: average_weights(dynamic_loss_scale(sgd)).init(PARAMS), "must be the outermost"),
         (lambda: average_weights(sgd).update(PARAMS, None), "needs the weights"),

@@ -16,8 +16,8 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from numpy.typing import NDArray
 
 from flax_extra._internal.jaxpr import core
+from flax_extra._internal.jaxpr.on_host import host_copy, run_equation, typed
 from flax_extra._internal.jaxpr.sources import is_transposed
-from flax_extra._internal.processes import to_host
 from flax_extra.typing import PyTree
 
 _Tags: TypeAlias = NDArray[np.int32]
@@ -102,16 +102,6 @@ class _Context(NamedTuple):
     iterations: tuple[int, ...] = ()
 
 
-def host_copy(array: PyTree) -> PyTree:
-    """Copies an array out of the devices of all processes. A random key stays a JAX array."""
-    if not isinstance(array, jax.Array):
-        return array
-    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-        bits = host_copy(jax.random.key_data(array))
-        return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(array))
-    return to_host(array).copy()
-
-
 class Evaluation:
     """Evaluates `jaxpr` for arguments on the host, given with their names."""
 
@@ -119,7 +109,7 @@ class Evaluation:
         self._causes: list[Cause] = []
         pairs = zip(arguments, core.opened(jaxpr).invars, strict=True)
         with np.errstate(all="ignore"):
-            given = [self._argument(name, _typed(array, var)) for (name, array), var in pairs]
+            given = [self._argument(name, typed(array, var)) for (name, array), var in pairs]
             self._results = self._run(jaxpr, given, _Context())
 
     def blame(
@@ -146,13 +136,13 @@ class Evaluation:
     def _run(self, jaxpr: core.Jaxpr, args: Sequence[_Value], context: _Context) -> list[_Value]:
         inner = core.opened(jaxpr)
         constants = zip(inner.constvars, getattr(jaxpr, "consts", ()), strict=True)
-        values = {var: _constant(_typed(host_copy(array), var)) for var, array in constants}
+        values = {var: _constant(typed(host_copy(array), var)) for var, array in constants}
         values.update(zip(inner.invars, args, strict=True))
         last_reader = {v: eqn for eqn in inner.eqns for v in eqn.invars if isinstance(v, Var)}
         kept = {var for var in inner.outvars if isinstance(var, Var)}
 
         def read(atom: Var | Literal) -> _Value:
-            return _constant(_typed(atom.val, atom)) if isinstance(atom, Literal) else values[atom]
+            return _constant(typed(atom.val, atom)) if isinstance(atom, Literal) else values[atom]
 
         for eqn in inner.eqns:
             if not eqn.outvars and eqn.primitive.name.startswith("debug"):
@@ -177,7 +167,7 @@ class Evaluation:
             return self._run(bodies[int(operands[0].array)], operands[1:], context)
         if bodies or "call_jaxpr" in eqn.params:
             return self._run(bodies[0] if bodies else eqn.params["call_jaxpr"], operands, context)
-        arrays = _bound(eqn, [operand.array for operand in operands])
+        arrays = run_equation(eqn, [operand.array for operand in operands])
         return [self._tagged(eqn, operands, i, array, context) for i, array in enumerate(arrays)]
 
     def _scan(self, eqn: JaxprEqn, operands: list[_Value], context: _Context) -> list[_Value]:
@@ -268,7 +258,7 @@ def _inherited(eqn: JaxprEqn, operands: list[_Value], which: int, result: PyTree
         if name == "gather" or not is_alike:
             moved = [_tags_of(x) if _is_float(x.array) else x.array for x in operands]
             changes = {"fill_value": _NONE} if name == "gather" else {}
-            tags = _bound(eqn, moved, **changes)[which]
+            tags = run_equation(eqn, moved, **changes)[which]
     return np.broadcast_to(tags, result.shape).astype(np.int32)
 
 
@@ -285,42 +275,6 @@ def _through_product(eqn: JaxprEqn, left: _Tags, right: _Tags) -> _Tags:
         rows.reshape(rows.shape + (1,) * (columns.ndim - n_batched)),
         np.expand_dims(columns, tuple(range(n_batched, rows.ndim))),
     )
-
-
-def _bound(eqn: JaxprEqn, arrays: list[PyTree], **changes: object) -> list[PyTree]:
-    is_numpy = all(isinstance(array, np.ndarray | np.generic) for array in arrays)
-    if is_numpy and (moved := _with_numpy(eqn, arrays)) is not None:
-        return [np.asarray(moved)]
-    bind = functools.partial(core.bind, eqn, **changes)
-    with eqn.ctx.manager:
-        is_whole_program = eqn.primitive.name == "shard_map"
-        return list(map(host_copy, (jax.jit(bind) if is_whole_program else bind)(*arrays)))
-
-
-def _with_numpy(eqn: JaxprEqn, arrays: list[PyTree]) -> PyTree:
-    """Saves a compilation for the commonest operations that do no arithmetic, or gives `None`."""
-    params = eqn.params
-    shape = getattr(core.type_of(eqn.outvars[0]), "shape", ()) if eqn.outvars else ()
-    match eqn.primitive.name:
-        case "broadcast_in_dim" if len(arrays) == 1:
-            new = [axis for axis in range(len(shape)) if axis not in params["broadcast_dimensions"]]
-            return np.broadcast_to(np.expand_dims(arrays[0], new), shape)
-        case "reshape" | "squeeze" if eqn.primitive.name == "squeeze" or not params["dimensions"]:
-            return arrays[0].reshape(shape)
-        case "transpose":
-            return arrays[0].transpose(params["permutation"])
-        case "concatenate":
-            return np.concatenate(arrays, params["dimension"])
-        case "select_n" if len(arrays) == 3:
-            return np.where(arrays[0], arrays[2], arrays[1])
-        case "is_finite":
-            return np.isfinite(arrays[0])
-    return None
-
-
-def _typed(array: PyTree, atom: Var | Literal) -> PyTree:
-    dtype = core.type_of(atom).dtype
-    return array if jnp.issubdtype(dtype, jax.dtypes.extended) else np.asarray(array, dtype)
 
 
 def _constant(array: PyTree) -> _Value:
