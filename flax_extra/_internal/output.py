@@ -1,6 +1,9 @@
 """Where this process's output goes, and how names, numbers and tables are shown there."""
 
+import functools
 import html
+import inspect
+import re
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -27,11 +30,18 @@ def printable(name: str) -> str:
 
 def short_name(value: object) -> str:
     """Names a function, a module or a stage inside another `repr`: one line, with no address."""
+    if isinstance(value, functools.partial):
+        keywords = [f"{name}={short_name(given)}" for name, given in value.keywords.items()]
+        return f"partial({', '.join([*map(short_name, (value.func, *value.args)), *keywords])})"
+    if inspect.ismethod(value):
+        return f"{type(value.__self__).__name__}.{value.__name__}"
     if isinstance(name := getattr(value, "__name__", None), str):
         return name
     text = repr(value)
-    is_short = len(text) <= 200 and "\n" not in text and " at 0x" not in text
-    return text if is_short else f"{type(value).__name__}(...)"
+    if len(text) <= 200 and "\n" not in text and " at 0x" not in text:
+        return text
+    call = re.match(r"(\w+)\(", text)
+    return f"{call[1] if call else type(value).__name__}(...)"
 
 
 def html_table(header: Sequence[str], rows: Iterable[Sequence[str]], caption: str = "") -> str:

@@ -12,6 +12,7 @@ from flax_extra import combinator as cb
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.json_values import Json
 from flax_extra._internal.origin import origin_of
+from flax_extra._internal.output import short_name
 from flax_extra._internal.processes import on_first
 from flax_extra.checkpoint._retention import span_of
 from flax_extra.state import Checkpoint
@@ -85,7 +86,7 @@ class Every(AbstractContextManager["Every"]):
         self._run.close()
 
     def __repr__(self) -> str:
-        return f"every({self._stage!r}, {self._spans})"
+        return f"every({short_name(self._stage)}, {self._spans})"
 
     def _follow(self, checkpoint: Checkpoint) -> None:
         """Advances the clock, or takes the phase from a run that is new, resumed or rolled back."""

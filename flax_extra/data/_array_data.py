@@ -79,7 +79,8 @@ class ArrayData:
 
     def __repr__(self) -> str:
         order = "" if self._seed is None else f", shuffle=True, seed={self._seed}"
-        return f"ArrayData({self._n_rows} rows, batch_size={self._batch_size}{order})"
+        drops = ", drop_remainder=True" if self._drop_remainder else ""
+        return f"ArrayData({self._n_rows} rows, batch_size={self._batch_size}{order}{drops})"
 
     def __iter__(self) -> Iterator[tuple[PyTree, PyTree]]:
         if not self._goes_on:

@@ -59,7 +59,7 @@ class Examination:
     ) -> None:
         self._fault, self._runner, self._blueprint = fault, runner, blueprint
         self._step, self._before, self._batch = step, before, batch
-        self._frozen = runner.arrays.frozen
+        self._frozen = runner.frozen
         self._records = self._try(batch)
         self._has_bad_loss = bool(has_bad_loss(self._records)[0])
         self._sides = {"inputs": unmarked(batch[0]), "targets": unmarked(batch[1])}

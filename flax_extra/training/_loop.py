@@ -161,7 +161,14 @@ class TrainLoop:
             )
             report = None if on_step is None else _reporter(on_step, weakref.proxy(self))
             self._runner = Runner(
-                step, blueprint, key, self._capacity, in_flight, report, replays.of
+                step,
+                blueprint,
+                key,
+                self._capacity,
+                in_flight,
+                report,
+                replays.of,
+                lends_arrays=donate_checkpoints,
             )
             script, arrays = Script(task, starter, key), starter.arrays()
             self._checkpoints = Checkpoints(
@@ -248,7 +255,8 @@ class TrainLoop:
                 f"continue_from takes a Checkpoint, but got a {type(checkpoint).__name__}: "
                 "use checkpoint.replace(model_params=...), or a reader's read()"
             )
-        unused = {id(leaf) for leaf in jax.tree.leaves(self._runner.arrays.state)}
+        lent = self._runner.arrays.state if self._donates else None
+        unused = set(map(id, jax.tree.leaves(lent)))
 
         def put(leaf: jax.Array, sharding: jax.sharding.Sharding) -> jax.Array:
             if id(leaf) not in unused or leaf.sharding != sharding:

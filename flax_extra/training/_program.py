@@ -15,6 +15,7 @@ from flax_extra._internal.trees import by_name
 from flax_extra.state import TrainState
 from flax_extra.step import LOSS, TaskStep, all_finite, explained, global_norm
 from flax_extra.training._blueprint import Blueprint
+from flax_extra.training._packing import Packing
 from flax_extra.training._records import Columns, as_record
 from flax_extra.typing import Params, PyTree
 
@@ -40,12 +41,12 @@ class Snapshot(NamedTuple):
     """The state at a checkpoint.
 
     Attributes:
-        copies: The state's leaves in buffers of their own, or nothing if they are only lent.
+        copy: The state in buffers of its own, or `None` if it is only lent.
         weights_norm: The norm of the trainable parameters.
         is_sound: For each leaf of the parameters and of the model's state, whether it is.
     """
 
-    copies: Leaves
+    copy: TrainState | None
     weights_norm: jax.Array
     is_sound: jax.Array
 
@@ -54,10 +55,19 @@ class Program:
     """The compiled functions of one loop.
 
     They take the state as a flat list, which JAX checks much faster than a tree, and a clock: one
-    array with the number of steps trained and the bits of the run's key.
+    array with the number of steps trained and the bits of the run's key. With `may_pack`, small
+    arrays may share one entry of the list.
     """
 
-    def __init__(self, step: TaskStep, blueprint: Blueprint, key: jax.Array, capacity: int) -> None:
+    def __init__(
+        self,
+        step: TaskStep,
+        blueprint: Blueprint,
+        key: jax.Array,
+        capacity: int,
+        *,
+        may_pack: bool = False,
+    ) -> None:
         self._step, self._blueprint, self._placement = step, blueprint, blueprint.placement
         self._key_impl, self._key_bits = (
             jax.random.key_impl(key),
@@ -65,15 +75,30 @@ class Program:
         )
         self._capacity = capacity
         self._shardings: Leaves = jax.tree.leaves(blueprint.shardings.state)
+        shapes = jax.tree.leaves(blueprint.shapes.state)
+        packs = may_pack and capacity == 1 and self._placement.is_single_device
+        self._packing = Packing.of_small_leaves(shapes) if packs else Packing()
         self._columns = Columns((), False)  # Those of the latest trace.
         self._snapshots: dict[bool, Callable[..., PyTree]] = {}
         self._traces: dict[Hashable, tuple[jax.stages.Traced, Columns]] = {}
         self._structure = jax.tree.structure(blueprint.shapes.state)
         self._steps: dict[Hashable, CompiledStep] = {}
 
+    def leaves_of(self, state: TrainState) -> Leaves:
+        """Returns a state, or its shapes, as the compiled functions take it."""
+
+        def join(small: list[PyTree]) -> PyTree:
+            whole = self._placement.replicated
+            if isinstance(small[0], jax.ShapeDtypeStruct):
+                size = sum(leaf.size for leaf in small)
+                return jax.ShapeDtypeStruct((size,), small[0].dtype, sharding=whole)
+            return self._placement.put_copy(np.concatenate(small, axis=None), whole)
+
+        return self._packing.packed(jax.tree.leaves(state), join)
+
     def state_of(self, leaves: Leaves) -> TrainState:
-        state: TrainState = jax.tree.unflatten(self._structure, leaves)
-        return state
+        """Undoes `leaves_of`. The arrays that were packed come back on the host."""
+        return self._tree_of(self._packing.unpacked(leaves, _split_on_host))
 
     def clock(self, step: int) -> jax.Array:
         """Returns the clock of a run that has trained `step` steps."""
@@ -100,7 +125,7 @@ class Program:
         """Checks the state, and with `copy` returns arrays that outlive the next step."""
         if copy not in self._snapshots:
             whole: PyTree = self._placement.replicated
-            shardings = Snapshot(self._shardings if copy else [], whole, whole)
+            shardings = Snapshot(self._blueprint.shardings.state if copy else None, whole, whole)
             snapshot = functools.partial(self._snapshot, copy)
             jitted = jax.jit(snapshot, out_shardings=shardings, keep_unused=True)
             self._snapshots[copy] = self._placement.compiled(jitted, leaves)
@@ -112,11 +137,15 @@ class Program:
         params, model_state, _ = self._blueprint.shapes.state
         return [*by_name({"params": params}), *by_name(model_state)][index]
 
+    def _tree_of(self, flat: list[PyTree]) -> TrainState:
+        state: TrainState = jax.tree.unflatten(self._structure, flat)
+        return state
+
     def _jitted(self) -> jax.stages.Wrapped:
         whole = self._placement.replicated
         return jax.jit(
             self._train_step if self._capacity == 1 else self._train_steps,
-            out_shardings=(self._shardings, whole, whole),
+            out_shardings=(self._packing.packed(self._shardings, lambda _: whole), whole, whole),
             donate_argnums=(0, 1),
             keep_unused=True,
         )
@@ -127,7 +156,7 @@ class Program:
         run_key = jax.random.wrap_key_data(clock[1:], impl=self._key_impl)
         number = clock[0] + 1
         state, scores = self._step(
-            self.state_of(leaves),
+            self._tree_of(self._packing.unpacked(leaves)),
             batch,
             jax.random.fold_in(run_key, number),
             number.astype(jnp.int32),
@@ -136,7 +165,8 @@ class Program:
         self._columns = Columns(scores.names, LOSS in scores.weighted)
         tick = np.arange(len(clock)) == 0
         is_finite = all_finite(state.params, sharded=self._placement.may_split_weights)
-        return jax.tree.leaves(state), clock + tick, as_record(scores, is_finite)
+        leaves = self._packing.packed(jax.tree.leaves(state), _joined)
+        return leaves, clock + tick, as_record(scores, is_finite)
 
     def _train_steps(
         self, leaves: Leaves, clock: jax.Array, frozen: Leaves, work: tuple[Batch, jax.Array]
@@ -176,9 +206,17 @@ class Program:
         return self._placement.gathered(params, shardings.variables["params"])
 
     def _snapshot(self, copy: bool, leaves: Leaves) -> Snapshot:
-        state = self.state_of(leaves)
+        state = self._tree_of(self._packing.unpacked(leaves))
         # A model's state may hold infinities on purpose, such as a running minimum.
         is_sound = [all_finite(leaf) for leaf in jax.tree.leaves(state.params)]
         is_sound += [(leaf == leaf).all() for leaf in jax.tree.leaves(state.model_state)]
-        copies = [leaf.copy() for leaf in leaves] if copy else []
+        copies = jax.tree.map(lambda leaf: leaf.copy(), state) if copy else None
         return Snapshot(copies, global_norm(state.params), jnp.array(is_sound, bool))
+
+
+def _joined(leaves: Leaves) -> jax.Array:
+    return jnp.concatenate([leaf.ravel() for leaf in leaves])
+
+
+def _split_on_host(vector: jax.Array, cuts: list[int]) -> list[PyTree]:
+    return np.split(np.array(vector), cuts)

@@ -39,6 +39,7 @@ class Runner:
         step: The number of steps dispatched since the run began.
         epoch: The epoch of the latest batch.
         n_examples: The examples in the steps that `tally` covers.
+        frozen: The parameters that do not train.
         tally: The metrics of the current interval.
         watch: Looks out for divergence.
     """
@@ -52,9 +53,11 @@ class Runner:
         in_flight: InFlight[Dispatch],
         on_step: OnStep | None,
         replay: Callable[[Fault, "Runner"], Diagnose],
+        *,
+        lends_arrays: bool,
     ) -> None:
         self._shapes, self._replay = blueprint.shapes, replay
-        self._program = Program(step, blueprint, key, capacity)
+        self._program = Program(step, blueprint, key, capacity, may_pack=not lends_arrays)
         self._placement, self._capacity = blueprint.placement, capacity
         self._max_skips, self._doubt = step.max_skips, step.doubt
         self._steps: dict[Hashable, CompiledStep] = {}  # By keys that are quick to make.
@@ -74,7 +77,7 @@ class Runner:
     ) -> None:
         """Goes on from these arrays, which the next step consumes."""
         self._in_flight.drained()
-        self._leaves, self._frozen = jax.tree.leaves(arrays.state), arrays.frozen
+        self._leaves, self.frozen = self._program.leaves_of(arrays.state), arrays.frozen
         self._frozen_leaves = jax.tree.leaves(arrays.frozen)
         self._clock = self._program.clock(step)
         self._unread: list[tuple[jax.Array, Dispatch]] = []
@@ -89,7 +92,7 @@ class Runner:
 
     def unload(self) -> None:
         """Frees the state. Its shapes stay, which is enough to trace a step."""
-        self._leaves = jax.tree.leaves(self._shapes.state)
+        self._leaves = self._program.leaves_of(self._shapes.state)
 
     def begin_interval(self, totals: Mapping[str, list[float]] | None = None) -> None:
         self.tally, self.n_examples, self.interval_start = Tally(totals), 0, self.step
@@ -97,7 +100,7 @@ class Runner:
     @property
     def arrays(self) -> Arrays:
         """The live arrays, which the next step consumes."""
-        return Arrays(self._program.state_of(self._leaves), self._frozen)
+        return Arrays(self._program.state_of(self._leaves), self.frozen)
 
     def train_one(self, batch: Batch, epoch: int) -> None:
         """Dispatches one step. On a tiny model, each Python call in here shows in its speed."""
@@ -168,8 +171,8 @@ class Runner:
             self._raise(Fault(self.step, description, suspects, is_in_state=True))
         if self._placement.layout.strategy == "pmap":
             _check_devices_agree(snapshot.weights_norm)
-        state = self._program.state_of(snapshot.copies if copy else self._leaves)
-        return Arrays(state, self._frozen), float(snapshot.weights_norm)
+        state = snapshot.copy or self._program.state_of(self._leaves)
+        return Arrays(state, self.frozen), float(snapshot.weights_norm)
 
     def _work_of(self, batch: Batch) -> PyTree:
         return self._placement.put_batch(batch) if self._capacity == 1 else self._stacked((batch,))

@@ -105,7 +105,7 @@ def test_it_enters_and_closes_its_stage(tmp_path):
     with pytest.raises(KeyError), cb.serial(every(cb.serial(Manager()), steps=1)):
         raise KeyError
     assert events == ["close", "close", "enter", KeyError]
-    assert repr(every(abs, steps=5)) == "every(<built-in function abs>, steps=5)"
+    assert repr(every(abs, steps=5)) == "every(abs, steps=5)"
 
 
 @pytest.mark.parametrize(

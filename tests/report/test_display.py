@@ -2,6 +2,7 @@
 
 import base64
 import math
+from functools import partial
 
 import flax.linen as nn
 import jax
@@ -10,7 +11,8 @@ import numpy as np
 
 from flax_extra import combinator as cb
 from flax_extra import report
-from flax_extra.checkpoint import SummaryLogger, SummaryWriter
+from flax_extra.checkpoint import SummaryLogger, SummaryWriter, every
+from flax_extra.evaluation import EvalTask
 from flax_extra.state import Layout, TrainState
 from tests.report.events import checkpoint
 
@@ -54,6 +56,13 @@ def test_a_combinator_shows_its_parts():
     assert repr(cb.residual(abs, shortcut=cb.select([1]))) == (
         "residual(serial(abs), shortcut=select([1], n_in=2))"
     )
+
+
+def test_a_task_and_a_nested_stage_name_what_they_hold():
+    task = EvalTask(partial(nn.Dense(2).apply, mutable=False), {"largest": max}, [])
+    assert repr(task).startswith("EvalTask(apply=partial(Dense.apply, mutable=False), metrics=[")
+    rare = cb.serial(every(cb.serial(*[report.Throughput()] * 20), steps=5))
+    assert repr(rare) == "serial(every(serial(...), steps=5))"
 
 
 def test_a_checkpoint_is_a_table():
