@@ -27,7 +27,6 @@ from flax_extra.data import ArrayData
 from flax_extra.training import TrainLoop, TrainTask
 
 N_BATCHES, N_FEATURES = 50, 128
-MODEL = nn.Sequential([nn.Dense(256), nn.relu, nn.Dense(256), nn.relu, nn.Dense(1)])
 OPTIMIZER = optax.sgd(1e-3, momentum=0.9)
 
 
@@ -35,18 +34,18 @@ def squared_error(outputs, targets):
     return ((outputs - targets) ** 2).mean()
 
 
-def by_hand(shares, n_steps):
+def by_hand(model, shares, n_steps):
     """Returns a function that trains `n_steps` more steps, and returns the parameters."""
     mesh = jax.sharding.Mesh(np.array(jax.devices()), "batch")
     by_rows, replicated = (jax.NamedSharding(mesh, spec) for spec in (jax.P("batch"), jax.P()))
 
     def init():
-        params = MODEL.init(jax.random.key(0), np.zeros((1, N_FEATURES), np.float32))
+        params = model.init(jax.random.key(0), np.zeros((1, N_FEATURES), np.float32))
         return params, OPTIMIZER.init(params)
 
     def step(state, x, y):
         params, optimizer_state = state
-        loss, grads = jax.value_and_grad(lambda p: squared_error(MODEL.apply(p, x), y))(params)
+        loss, grads = jax.value_and_grad(lambda p: squared_error(model.apply(p, x), y))(params)
         updates, optimizer_state = OPTIMIZER.update(grads, optimizer_state)
         return (optax.apply_updates(params, updates), optimizer_state), loss
 
@@ -66,10 +65,10 @@ def by_hand(shares, n_steps):
     return train
 
 
-def through_the_loop(data, n_steps):
-    task = TrainTask(MODEL.apply, OPTIMIZER, squared_error, data)
+def through_the_loop(model, data, n_steps):
+    task = TrainTask(model.apply, OPTIMIZER, squared_error, data)
     options = {"n_steps": 10**9, "n_steps_per_checkpoint": n_steps, "stdout": False}
-    loop = TrainLoop(MODEL.init, task, jax.random.key(0), **options)
+    loop = TrainLoop(model.init, task, jax.random.key(0), **options)
     next(loop)
     return lambda: next(loop).variables
 
@@ -93,10 +92,12 @@ def race(args):
     x = x.astype(np.float32)
     data = ArrayData(x, x[:, :1] * x[:, 1:2], args.batch_size)
     shares = list(ArrayData(x, x[:, :1] * x[:, 1:2], args.batch_size))
+    hidden = [nn.Dense(args.width), nn.relu, nn.Dense(args.width), nn.relu]
+    model = nn.Sequential([*hidden, nn.Dense(1)])
     contenders = {
-        "by hand": by_hand(shares, args.steps),
-        "the loop, ArrayData": through_the_loop(data, args.steps),
-        "the loop, a generator": through_the_loop(itertools.cycle(shares), args.steps),
+        "by hand": by_hand(model, shares, args.steps),
+        "the loop, ArrayData": through_the_loop(model, data, args.steps),
+        "the loop, a generator": through_the_loop(model, itertools.cycle(shares), args.steps),
     }
     rounds = [
         [seconds_a_step(train, args.steps) for train in contenders.values()]
@@ -129,7 +130,8 @@ def start_pair():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--batch-size", type=int, default=512, help="sets the length of a step")
+    parser.add_argument("--width", type=int, default=256, help="sets the length of a step")
+    parser.add_argument("--batch-size", type=int, default=512)
     parser.add_argument("--steps", type=int, default=200, help="in each contender's turn")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--port", type=int, help=argparse.SUPPRESS)

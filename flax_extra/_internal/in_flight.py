@@ -25,9 +25,13 @@ class InFlight(Generic[Note]):
 
     def __init__(self, most: int = 6) -> None:
         self._queue: deque[tuple[PyTree, Note]] = deque()
-        self._limit, self._last_call = _FEW, 0.0
+        self._most, self._limit, self._last_call = most, _FEW, 0.0
         # Processes must see each result at the same point, whatever their clocks say.
-        self._most = most if jax.process_count() == 1 else _FEW
+        self._goes_by_clock = jax.process_count() == 1
+
+    def allow(self, n_results: int) -> None:
+        """Sets how many may be in flight. Several processes must agree on that, and on when."""
+        self._limit = max(_FEW, min(n_results, self._most))
 
     def add(self, result: PyTree, note: Note) -> bool:
         """Adds a result, and tells whether it is time to call `finished`."""
@@ -47,7 +51,8 @@ class InFlight(Generic[Note]):
         previous, self._last_call = self._last_call, time.perf_counter()
         is_quick = self._last_call - started < _SHORT_WAIT_SECONDS
         # Behind a slow loader nothing is waited for, but a fault must still be seen soon.
-        self._limit = self._most if is_quick and started - previous < _LONG_GAP_SECONDS else _FEW
+        if self._goes_by_clock:
+            self.allow(self._most if is_quick and started - previous < _LONG_GAP_SECONDS else _FEW)
         return done
 
     def drained(self) -> list[tuple[PyTree, Note]]:

@@ -41,15 +41,20 @@ def check_iterable(data: object) -> None:
     raise ValueError(f"data must yield (inputs, targets) batches, but got {data!r}: {fix}")
 
 
-def as_batch(raw: PyTree, number: int) -> Batch:
-    """Returns a batch that owns its memory, in JAX's dtypes. `number` names it in errors."""
+def as_batch(raw: PyTree, number: int, may_change: bool = True) -> Batch:
+    """Returns a batch in JAX's dtypes. `number` names it in errors.
+
+    It owns its memory if the arrays `may_change` before the step has read them.
+    """
     try:
         inputs, targets = raw if type(raw) is tuple and len(raw) == 2 else _sides(raw)
         # The usual case comes at every step, so it makes no Python call.
         is_plain = type(inputs) is type(targets) is np.ndarray and inputs.ndim and targets.ndim
         if is_plain and len(inputs) == len(targets) != 0:
-            inputs = inputs.copy() if inputs.dtype in _READY_DTYPES else _for_jax(inputs)
-            targets = targets.copy() if targets.dtype in _READY_DTYPES else _for_jax(targets)
+            if inputs.dtype not in _READY_DTYPES or targets.dtype not in _READY_DTYPES:
+                inputs, targets = _for_jax(inputs), _for_jax(targets)
+            elif may_change:
+                inputs, targets = inputs.copy(), targets.copy()
             return tuple.__new__(Batch, (inputs, targets))
         batch = Batch(as_side(inputs), as_side(targets))
         n_rows = count_rows(*batch)

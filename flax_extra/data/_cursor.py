@@ -33,6 +33,7 @@ class Cursor:
         data: Yields this process's batches, or its shares of them.
         placement: Where the rows of a batch go.
         wait_for_devices: Returns when the devices are idle. Joining uneven shares needs that.
+        on_window: Hears how many steps the processes have agreed to take between two meetings.
         stop: Once it is requested the data is not touched again, as its workers may be dead.
         announce: Prints a notice.
     """
@@ -43,6 +44,7 @@ class Cursor:
         placement: Placement,
         *,
         wait_for_devices: Callable[[], None],
+        on_window: Callable[[int], None] = lambda _: None,
         stop: StopRequest | None = None,
         announce: Callable[[str], None] = print,
     ) -> None:
@@ -50,7 +52,7 @@ class Cursor:
         self._reader = Reader(data, self._stop, announce)
         self._shares: Shares | None = None
         if jax.process_count() > 1:
-            self._shares = Shares(self._reader, placement, wait_for_devices, self._stop)
+            self._shares = Shares(self._reader, placement, wait_for_devices, on_window, self._stop)
 
     def seek(self, checkpoint: Checkpoint, *, skip: bool) -> None:
         """Goes to the position after a checkpoint's step, forward or back.

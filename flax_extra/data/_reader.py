@@ -83,7 +83,7 @@ class Reader:
         if raw is not _END:
             self._n_used += 1
             self._n_used_in_epoch += 1
-            batch = as_batch(raw, number)
+            batch = as_batch(raw, number, not self._loader.is_in_memory)
             is_plain = type(batch[0]) is np.ndarray and batch[0].ndim
             self._n_rows_in_epoch += len(batch[0]) if is_plain else batch.n_rows
             return tuple.__new__(Fetched, (batch, self._epoch))  # One Python call fewer.

@@ -12,6 +12,8 @@ from typing import NamedTuple, TypedDict
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
+from numpy.typing import NDArray
 
 from flax_extra._internal.batch import Batch, row_arrays
 from flax_extra._internal.processes import (
@@ -71,10 +73,11 @@ class Shares:
         reader: Reader,
         placement: Placement,
         wait_for_devices: Callable[[], None],
+        on_window: Callable[[int], None],
         stop: StopRequest,
     ) -> None:
         self._reader, self._placement = reader, placement
-        self._wait_for_devices, self._stop = wait_for_devices, stop
+        self._wait_for_devices, self._on_window, self._stop = wait_for_devices, on_window, stop
         self._process = jax.process_index()
         self._unsent: deque[_Share] = deque()
         self._agreed: deque[_Step] = deque()
@@ -178,6 +181,7 @@ class Shares:
         if any(message["wants_to_stop"] for message in messages):
             self._stop.agree()
         self._window = min(message["window"] for message in messages)
+        self._on_window(self._window)
         for step in _line_up(messages):
             if _begins_epoch(step) and not may_restart:
                 break
@@ -242,7 +246,7 @@ class Shares:
             if is_global(rows):
                 return rows
             if is_in_place:
-                return jax.make_array_from_process_local_data(sharding, np.asarray(rows))
+                return _as_global(np.asarray(rows), total, self._process, sharding)
             return np.concatenate(gather_rows(np.asarray(rows), lengths))
 
         return share.map_rows(join)
@@ -258,6 +262,19 @@ class Shares:
                 span[0] // length == span[-1] // length == process for process, span in spans
             )
         return self._lies_in_place[total]
+
+
+def _as_global(
+    rows: NDArray[np.generic], total: int, process: int, sharding: Sharding
+) -> jax.Array:
+    """Does what `jax.make_array_from_process_local_data` would, in half of its time."""
+    first = process * len(rows)
+
+    def shard(index: tuple[slice, ...] | None) -> NDArray[np.generic]:
+        start, stop, _ = (index[0] if index else slice(None)).indices(total)
+        return rows[start - first : stop - first]
+
+    return jax.make_array_from_callback((total, *rows.shape[1:]), sharding, shard)
 
 
 def _line_up(messages: list[_Message]) -> Iterator[list[_Summary | None]]:

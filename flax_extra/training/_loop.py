@@ -133,6 +133,7 @@ class TrainLoop:
             task.data,
             placement,
             wait_for_devices=in_flight.wait,
+            on_window=in_flight.allow,
             stop=self._stopper,
             announce=self._announce,
         )
