@@ -92,8 +92,9 @@ def race(args):
     x = x.astype(np.float32)
     data = ArrayData(x, x[:, :1] * x[:, 1:2], args.batch_size)
     shares = list(ArrayData(x, x[:, :1] * x[:, 1:2], args.batch_size))
-    hidden = [nn.Dense(args.width), nn.relu, nn.Dense(args.width), nn.relu]
-    model = nn.Sequential([*hidden, nn.Dense(1)])
+    # Between CPUs each array's all-reduce takes about a millisecond, so a short step has few.
+    hidden = [part for _ in range(args.layers) for part in (nn.Dense(64, use_bias=False), nn.relu)]
+    model = nn.Sequential([*hidden, nn.Dense(1, use_bias=False)])
     contenders = {
         "by hand": by_hand(model, shares, args.steps),
         "the loop, ArrayData": through_the_loop(model, data, args.steps),
@@ -130,10 +131,10 @@ def start_pair():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--width", type=int, default=256, help="sets the length of a step")
-    parser.add_argument("--batch-size", type=int, default=512)
+    parser.add_argument("--layers", type=int, default=1, help="sets the length of a step")
+    parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--steps", type=int, default=200, help="in each contender's turn")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--port", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--process", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()

@@ -43,9 +43,10 @@ class InFlight(Generic[Note]):
         jax.block_until_ready([result for result, _ in self._queue])
 
     def finished(self) -> list[tuple[PyTree, Note]]:
-        """Waits until few results are in flight, and takes the others out."""
+        """Waits until half of the results allowed are in flight, and takes the others out."""
         started = time.perf_counter()
-        done = [self._queue.popleft() for _ in range(len(self._queue) - _FEW)]
+        n_done = len(self._queue) - max(_FEW, self._limit // 2)
+        done = [self._queue.popleft() for _ in range(n_done)]
         if done:
             jax.tree.leaves(done[-1][0])[0].block_until_ready()
         previous, self._last_call = self._last_call, time.perf_counter()

@@ -31,8 +31,8 @@ from flax_extra.sharding import Placement
 from flax_extra.typing import PyTree
 
 # The processes meet about this often, which is also how long a request to stop can go unheard.
-_MEETING_SECONDS = 0.1
-_MOST_BATCHES_AHEAD = 16
+_MEETING_SECONDS = 0.25
+_MOST_BATCHES_AHEAD = 32
 
 
 class _Summary(TypedDict):

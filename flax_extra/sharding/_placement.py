@@ -193,9 +193,12 @@ class Placement:
 
     def put_batch(self, batch: Batch, axis: int = 0) -> Batch:
         """Shards the rows, which lie along `axis`, where they divide among the devices."""
-        if self.is_single_device and set(map(type, jax.tree.leaves(batch))) == {np.ndarray}:
+        leaves = jax.tree.leaves(batch)
+        if self.is_single_device and set(map(type, leaves)) == {np.ndarray}:
             return batch  # A compiled function takes NumPy arrays faster than `device_put` does.
         whole, by_rows = self.replicated, self.by_rows(axis)
+        if all(getattr(leaf, "sharding", None) is by_rows and leaf.committed for leaf in leaves):
+            return batch
 
         def sharding(leaf: jax.Array) -> Sharding:
             return by_rows if leaf.ndim > axis and self.divides(leaf.shape[axis]) else whole
