@@ -1,6 +1,6 @@
 """Times how long a save holds up the loop, with and without `background=True`.
 
-    python benchmarks/background_save.py
+    python -m benchmarks.background_save
 
 The state is float32 parameters and Adam's two moments. Every save gets new arrays, so none has been
 fetched from the device before, and finds the previous save finished.

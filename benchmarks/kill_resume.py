@@ -1,7 +1,7 @@
 """Kills a run with SIGKILL at random moments, and checks that it ends as if left alone.
 
-    python benchmarks/kill_resume.py --kills 50
-    python benchmarks/kill_resume.py --kills 16 --processes 2
+    python -m benchmarks.kill_resume --kills 50
+    python -m benchmarks.kill_resume --kills 16 --processes 2
 
 The run has dropout, BatchNorm, a frozen layer, a schedule and shuffling. It spends most of its time
 saving, so most kills land inside a writer. The restarts take turns at the writers' two orders, with

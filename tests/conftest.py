@@ -5,6 +5,7 @@ of CPU devices to emulate, 4 by default. A test that needs more devices than the
 one with the mark `devices(n)`, and one that passes such a count to a loop.
 """
 
+import gc
 import os
 import re
 from importlib import metadata
@@ -42,6 +43,12 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "devices(n): skipped unless JAX has at least n devices")
+
+
+def pytest_collection_finish():
+    # Tracing makes many objects, and each full collection would walk all the imports' again.
+    gc.freeze()
+    gc.set_threshold(10_000, 20, 20)
 
 
 def pytest_runtest_setup(item):

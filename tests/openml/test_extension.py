@@ -1,5 +1,6 @@
 import dataclasses
 import importlib
+import os
 import re
 import sys
 from pathlib import Path
@@ -27,8 +28,8 @@ from tests.openml.whole_task import (
     uploaded_predictions,
 )
 
-SHARED = Path(__file__).parents[3] / "shared" / "data"
-needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is absent")
+SHARED = Path(os.environ.get("FLAX_EXTRA_TEST_DATA", Path(__file__).parents[3] / "shared" / "data"))
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="FLAX_EXTRA_TEST_DATA is not set")
 
 # The client never closes the file of splits that it reads.
 pytestmark = pytest.mark.filterwarnings("ignore:unclosed file .*datasplits.arff:ResourceWarning")

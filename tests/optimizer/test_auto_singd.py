@@ -88,11 +88,11 @@ def test_a_loss_scale_and_injected_hyperparameters_change_no_step():
 def test_refreshes_grow_rarer():
     optimizer, refreshing = auto_singd(0.01), []
     step, carry = jax.jit(make_step(optimizer, layer_loss)), (LAYER, optimizer.init(LAYER))
-    for count in range(130):
+    for count in range(250):
         before, carry = carry[1][0].singd.factors, step(*carry, X[count % 3])
         if (carry[1][0].singd.factors["kernel"].k != before["kernel"].k).any():
             refreshing.append(count)
-    assert refreshing == [*range(20), *range(20, 100, 5), 100, 110, 120]
+    assert refreshing == [*range(10), *range(10, 100, 5), *range(100, 200, 10), 200, 220, 240]
 
 
 def test_wide_layers_get_sparser_factors():

@@ -21,9 +21,8 @@ _STRUCTURE = BySize(dense=160, blocks=8192)
 # The root mean square of a layer's update, before the learning rate. AdamW's is about this too.
 _UPDATE_SIZE = 0.2
 _EPSILON = 1e-8
-# From each step on: the steps between refreshes, and `lr_cov`. The factors have the most to learn
-# at the start, and later gain from averaging over more batches.
-_PHASES = ((0, 1, 0.5), (20, 5, 0.5), (100, 10, 0.3))
+# From each step on, the steps between refreshes. The factors have the most to learn at the start.
+_INTERVALS = {0: 1, 10: 5, 100: 10, 200: 20}
 
 
 class AutoSINGDState(NamedTuple):
@@ -40,14 +39,14 @@ class AutoSINGDState(NamedTuple):
 def auto_singd(
     learning_rate: optax.ScalarOrSchedule,
     *,
-    weight_decay: ArrayLike = 0.1,
+    weight_decay: ArrayLike = 0.2,
     momentum: ArrayLike = 0.85,
     b2: ArrayLike = 0.99,
     clip_norm: ArrayLike | None = 1.0,
     damping: ArrayLike = 0.5,
-    alpha1: ArrayLike = 0.5,
+    alpha1: ArrayLike = 0.0,
     update_every: int | None = None,
-    lr_cov: optax.ScalarOrSchedule | None = None,
+    lr_cov: optax.ScalarOrSchedule = 0.5,
     structures: Sequence[str | Structure] | None = None,
     kfac_approx: KFACApprox = "expand",
     loss_average: LossAverage = "batch",
@@ -70,9 +69,8 @@ def auto_singd(
         damping: Added to each factor's curvature, as a multiple of its mean eigenvalue.
         alpha1: The momentum of the factors.
         update_every: The steps between refreshes of the factors. By default it is 1 for the
-            first 20 steps, 5 up to step 100, and then 10.
-        lr_cov: The factors' learning rate, below 1, or a schedule of it. By default it is 0.5 up
-            to step 100, and then 0.3.
+            first 10 steps, 5 up to step 100, 10 up to step 200, and then 20.
+        lr_cov: The factors' learning rate, below 1, or a schedule of it.
         structures: A pair, as for `singd`, for all layers. By default a factor is dense up to a
             side of 160, block-diagonal up to 8,192, and diagonal beyond.
         kfac_approx: `"expand"` counts each position or token as a sample, and `"reduce"` pools
@@ -105,8 +103,7 @@ def auto_singd(
     _ranges.fraction("alpha1", alpha1)
     if clip_norm is not None:
         _ranges.check("clip_norm", clip_norm, "above 0, or None", lambda x: x > 0)
-    if lr_cov is not None:
-        _ranges.rate("lr_cov", lr_cov)
+    _ranges.rate("lr_cov", lr_cov)
     pair = (_STRUCTURE, _STRUCTURE) if structures is None else as_structures(structures)
     plan = _transform.blank_plan(pair, kfac_approx, loss_average, update_every)
     plan = plan._replace(is_scale_free=True)
@@ -120,12 +117,11 @@ def auto_singd(
         return AutoSINGDState(singd, mu, nu)
 
     def advance(state: SINGDState, seen: _transform.Seen) -> SINGDState:
-        rate = _phase(state.count)[1] if lr_cov is None else lr_cov
-        rate = rate(state.count) if callable(rate) else rate
+        rate = lr_cov(state.count) if callable(lr_cov) else lr_cov
         rates = _factors.Rates(damping, alpha1, rate, False, "spectral", averaged=False)
         factors = _transform.refreshed(state, seen, rates)
         count = optax.safe_increment(state.count)
-        interval = _phase(count)[0] if update_every is None else update_every
+        interval = _default_interval(count) if update_every is None else update_every
         return SINGDState(count, count % interval == 0, factors, state.plan)
 
     def update(
@@ -161,11 +157,9 @@ def auto_singd(
     )
 
 
-def _phase(count: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The default interval between refreshes, and `lr_cov`, at this step."""
-    starts, intervals, rates = map(jnp.array, zip(*_PHASES, strict=True))
-    index = (starts <= count).sum() - 1
-    return intervals[index], rates[index]
+def _default_interval(count: jax.Array) -> jax.Array:
+    starts, intervals = jnp.array(list(_INTERVALS.items())).T
+    return intervals[(starts <= count).sum() - 1]
 
 
 def _widened(leaf: jax.Array) -> jax.Array:
