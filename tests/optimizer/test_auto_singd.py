@@ -19,7 +19,6 @@ from tests.optimizer.cases import assert_close, make_step, random_params, train
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 X = np.random.default_rng(0).normal(size=(3, 8, 5, 4))
 LAYER = {"kernel": X[0, 0, :4, :3], "bias": X[0, 1, 0, :3]}
-SIZE = 0.2  # The root mean square of a step at a rate of 1.
 
 
 def layer_loss(params, x):
@@ -46,9 +45,35 @@ def test_a_layer_steps_along_the_damped_inverses_of_its_curvature(float64):
     a = np.column_stack([x.reshape(40, 4), np.ones(40)])
     g = np.cos(a @ np.vstack([LAYER["kernel"], LAYER["bias"]]))
     expected = damped_inverse(a) @ a.T @ g @ damped_inverse(g)
-    expected *= -SIZE / np.sqrt((expected**2).mean())
+    squares = (a.T @ g) ** 2  # The gradient never changes, so Adam's step is all but its sign.
+    size = np.sqrt((squares / (squares + 1e-6 * squares.mean())).sum())
+    expected *= -size / np.linalg.norm(expected)
     expected = {"kernel": expected[:4] - 0.5 * LAYER["kernel"], "bias": expected[4]}
     assert_close(updates, expected, 1e-5)
+
+
+def test_each_layer_of_a_stack_moves_as_far_as_adam_would_move_it(float64):
+    def loss_fn(params, x):
+        return jax.lax.scan(lambda x, one: (jnp.sin(x @ one), None), x, params["kernel"])[0].mean()
+
+    def norms(updates):
+        return np.linalg.norm(updates["kernel"], axis=(1, 2))
+
+    params, adam = {"kernel": X[1, :2, :4]}, optax.adam(0.1, 0.85, 0.99)
+    optimizer = auto_singd(0.1, weight_decay=0.0, clip_norm=None)
+
+    @jax.jit
+    def step(ours, theirs, x):
+        _, grads, curvature = value_and_grad(loss_fn, ours)(params, x)
+        return optimizer.update(grads, ours, params, curvature=curvature), adam.update(
+            grads, theirs
+        )
+
+    ours, theirs = optimizer.init(params), adam.init(params)
+    for x in X:
+        (found, ours), (expected, theirs) = step(ours, theirs, x)
+    np.testing.assert_allclose(norms(found), norms(expected), rtol=1e-4)
+    assert np.abs(found["kernel"] - expected["kernel"]).max() > 0.01
 
 
 def test_what_it_cannot_precondition_gets_adamw(float64):

@@ -18,18 +18,16 @@ from flax_extra.optimizer._singd._transform import KFACApprox, LossAverage, SING
 from flax_extra.typing import PyTree
 
 _STRUCTURE = BySize(dense=160, blocks=8192)
-# The root mean square of a layer's update, before the learning rate. AdamW's is about this too.
-_UPDATE_SIZE = 0.2
 _EPSILON = 1e-8
+# A squared gradient below this share of its layer's mean is rounding noise, as an attention key's
+# bias has. Adam would scale it up, and the layer's step would then depend on the order of a sum.
+_NOISE = 1e-6
 # From each step on, the steps between refreshes. The factors have the most to learn at the start.
 _INTERVALS = {0: 1, 10: 5, 100: 10, 200: 20}
 
 
 class AutoSINGDState(NamedTuple):
-    """The factors, and Adam's two moments.
-
-    Which kernels fall to AdamW is known only once the loss is traced, so all have a `nu`.
-    """
+    """The factors, and Adam's two moments."""
 
     singd: SINGDState
     mu: optax.Updates
@@ -55,10 +53,10 @@ def auto_singd(
 ) -> optax.GradientTransformationExtraArgs:
     """SINGD for a whole model, with AdamW for whatever SINGD cannot precondition.
 
-    Each kernel and its bias step along their preconditioned Nesterov momentum, scaled to the size
-    of an AdamW step. Each step of a factor has the spectral bound. Embeddings, norms and kernels
-    that are altered before their use get AdamW. `update` needs the parameters, and the
-    `curvature` that `value_and_grad` returns.
+    Each kernel and its bias step along their preconditioned Nesterov momentum, as far as AdamW
+    would move that layer, which is known as grafting. Each step of a factor has the spectral bound.
+    Embeddings, norms and kernels that are altered before their use get AdamW. `update` needs the
+    parameters, and the `curvature` that `value_and_grad` returns.
 
     Args:
         learning_rate: A number or a schedule, on AdamW's scale.
@@ -136,17 +134,13 @@ def auto_singd(
         singd = advance(state.singd, seen)
         grads = _clipped(jax.tree.map(_widened, updates), clip_norm)
         mu = optax.tree.cast_like(optax.tree.update_moment(grads, state.mu, momentum, 1), state.mu)
+        nu = optax.tree.update_moment_per_elem_norm(grads, state.nu, b2, 2)
+        nu = optax.tree.cast_like(nu, state.nu)
         ahead = leaves_by_name(optax.tree.update_moment(grads, mu, momentum, 1))
-        steps = _transform.preconditioned(ahead, singd, seen, _normalized_step)
-        means, squares = leaves_by_name(mu), leaves_by_name(state.nu)
-        for name, grad in leaves_by_name(grads).items():
-            if name not in steps:
-                square = optax.tree.update_moment_per_elem_norm(grad, squares[name], b2, 2)
-                squares[name] = square.astype(squares[name].dtype)
-                mean = optax.tree.bias_correction(means[name], momentum, singd.count)
-                square = optax.tree.bias_correction(square, b2, singd.count)
-                steps[name] = mean / (jnp.sqrt(square) + _EPSILON)
-        nu = jax.tree.unflatten(jax.tree.structure(state.nu), list(squares.values()))
+        means = leaves_by_name(optax.tree.bias_correction(mu, momentum, singd.count))
+        squares = leaves_by_name(optax.tree.bias_correction(nu, b2, singd.count))
+        steps = {name: means[name] / (jnp.sqrt(squares[name]) + _EPSILON) for name in means}
+        steps |= _transform.preconditioned(ahead, singd, seen, _grafted_step, means, squares)
         steps = jax.tree.map_with_path(lambda path, _: steps[path_name(path)], updates)
         return steps, AutoSINGDState(singd, mu, nu)
 
@@ -159,7 +153,7 @@ def auto_singd(
 
 def _default_interval(count: jax.Array) -> jax.Array:
     starts, intervals = jnp.array(list(_INTERVALS.items())).T
-    return intervals[(starts <= count).sum() - 1]
+    return jnp.take(intervals, (starts <= count).sum() - 1)
 
 
 def _widened(leaf: jax.Array) -> jax.Array:
@@ -172,12 +166,19 @@ def _clipped(grads: optax.Updates, clip_norm: ArrayLike | None) -> optax.Updates
     return optax.tree.scale(clip_norm / jnp.maximum(optax.tree.norm(grads), clip_norm), grads)
 
 
-def _normalized_step(
-    structures: _factors.Structures, factors: _factors.Factors, blocks: Sequence[jax.Array]
+def _grafted_step(
+    structures: _factors.Structures,
+    factors: _factors.Factors,
+    blocks: Sequence[jax.Array],
+    means: Sequence[jax.Array],
+    squares: Sequence[jax.Array],
 ) -> list[jax.Array]:
-    blocks = _factors.precondition(structures, factors, blocks)
-    size = jnp.sqrt(optax.tree.norm(blocks, squared=True) / optax.tree.size(blocks))
-    return [block * (_UPDATE_SIZE / (size + _EPSILON)) for block in blocks]
+    """One layer's preconditioned `blocks`, with the norm of Adam's step for those two moments."""
+    blocks, size = _factors.precondition(structures, factors, blocks), optax.tree.size(blocks)
+    floor = _NOISE * optax.tree.sum(squares) / size + _EPSILON**2
+    adams = [mean**2 / (square + floor) for mean, square in zip(means, squares, strict=True)]
+    own = optax.tree.norm(blocks, squared=True) + size * _EPSILON**2
+    return [block * jnp.sqrt(optax.tree.sum(adams) / own) for block in blocks]
 
 
 def _decayed(steps: optax.Updates, params: optax.Params, weight_decay: ArrayLike) -> PyTree:

@@ -37,9 +37,7 @@ class Plan(NamedTuple):
     kfac_approx: KFACApprox
     loss_average: LossAverage
     update_every: int | None  # None where it is not known at compile time.
-    is_scale_free: bool = (
-        False  # Whether the factors ignore the curvature's size, as in auto_singd.
-    )
+    is_scale_free: bool = False  # Whether the factors ignore the curvature's size.
 
     @property
     def always_refreshes(self) -> bool:
@@ -321,15 +319,20 @@ def preconditioned(
     state: SINGDState,
     seen: Seen,
     precondition: Callable[..., list[jax.Array]],
+    *others: Mapping[str, jax.Array],
 ) -> dict[str, jax.Array]:
-    """The kernels and biases of the layers that were seen, each layer through `precondition`."""
+    """The kernels and biases of the layers that were seen, each layer through `precondition`.
+
+    That also gets the layer's part of each of `others`, which are shaped like `grads`.
+    """
     one_layer, found = functools.partial(precondition, state.plan.structures), {}
     for layer, statistics in seen.items():
         layout = statistics.layout
         factors = load_factors(state, layer, layout)
         rows = layout.to_rows(layer, grads)
         rows = optax.tree.cast(rows, jnp.result_type(*rows, *jax.tree.leaves(factors)))
-        rows = _factors.over_stack(one_layer, layout.n_stacked)(factors, rows)
+        more = (layout.to_rows(layer, other) for other in others)
+        rows = _factors.over_stack(one_layer, layout.n_stacked)(factors, rows, *more)
         for name, grad in layout.from_rows(layer, rows).items():
             found[name] = grad.astype(grads[name].dtype)
     return found
