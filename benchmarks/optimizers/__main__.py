@@ -23,10 +23,9 @@ WORKLOADS = {"cnn": workloads.cnn, "gpt2": workloads.gpt2}
 LOWEST_RATES, N_RATES = {"AdamW": 2.5e-3, "Muon": 5e-3, "auto_singd": 5e-3}, 5
 # In each round of tuning, how many of the best rates go on, and the seed that they then run on.
 ROUNDS = ((N_RATES, 0), (2, 1))
-RACE_SEEDS = (10, 11, 12)
+RACE_SEEDS = (13, 14, 15)
 # The schedules' lengths, as shares of AdamW's. Each optimizer is tuned on its first.
 SHARES = {"AdamW": (1.0, 0.6), "Muon": (0.5, 0.4, 0.6, 0.75), "auto_singd": (0.5, 0.4, 0.6, 0.75)}
-N_STEPS = {"CNN": 1000, "GPT2": 600}  # The length of AdamW's schedule.
 N_EVALUATIONS = 50
 COLUMNS = (
     *("Optimizer", "Rate", "Schedule", "Final score", "Met the target", "Steps", "Time"),
@@ -104,11 +103,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     workloads.add_data_arguments(parser)
     parser.add_argument("--only", choices=WORKLOADS, help="race on one model")
-    parser.add_argument("--steps", type=int, help="another length for AdamW's schedule")
+    parser.add_argument("--steps", type=int, default=1000, help="the length of AdamW's schedule")
     parser.add_argument("--rates", type=float, nargs=3, help="skip the tuning, and use these")
     parser.add_argument("--plot", type=Path, default=Path("race.png"), help="the picture to write")
     args = parser.parse_args()
-    if args.steps is not None and args.steps < 10:
+    if args.steps < 10:
         parser.error(f"--steps must be at least 10, but got {args.steps}")
     if not args.plot.parent.is_dir():
         parser.error(f"--plot is in {args.plot.parent}, which is not a folder: create it")
@@ -116,10 +115,9 @@ def main():
 
     races = []
     for workload in workloads.load(parser, args, makers):
-        n_full = args.steps or N_STEPS[workload.name]
-        tuned = (tune(workload, name, round(SHARES[name][0] * n_full)) for name in RECIPES)
+        tuned = (tune(workload, name, round(SHARES[name][0] * args.steps)) for name in RECIPES)
         rates = dict(zip(RECIPES, args.rates or tuned, strict=True))
-        races.append((workload, race(workload, rates, n_full)))
+        races.append((workload, race(workload, rates, args.steps)))
         print_table(workload, rates, races[-1][1])
     print(f"\n{describe_machine()}")
     plot_races(races, args.plot)

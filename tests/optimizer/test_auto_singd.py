@@ -117,7 +117,7 @@ def test_refreshes_grow_rarer():
         before, carry = carry[1][0].singd.factors, step(*carry, X[count % 3])
         if (carry[1][0].singd.factors["kernel"].k != before["kernel"].k).any():
             refreshing.append(count)
-    assert refreshing == [*range(10), *range(10, 100, 5), *range(100, 200, 10), 200, 220, 240]
+    assert refreshing == [*range(30), *range(30, 100, 5), *range(100, 200, 10), 200, 220, 240]
 
 
 def test_wide_layers_get_sparser_factors():

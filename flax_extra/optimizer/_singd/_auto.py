@@ -22,8 +22,9 @@ _EPSILON = 1e-8
 # A squared gradient below this share of its layer's mean is rounding noise, as an attention key's
 # bias has. Adam would scale it up, and the layer's step would then depend on the order of a sum.
 _NOISE = 1e-6
-# From each step on, the steps between refreshes. The factors have the most to learn at the start.
-_INTERVALS = {0: 1, 10: 5, 100: 10, 200: 20}
+# From each step on: the steps between refreshes, and `lr_cov`. At the start the curvature changes
+# fast, and factors that lag behind it send a transformer's steps along its steepest directions.
+_PHASES = ((0, 1, 0.8), (30, 5, 0.8), (100, 10, 0.5), (200, 20, 0.5))
 
 
 class AutoSINGDState(NamedTuple):
@@ -41,10 +42,10 @@ def auto_singd(
     momentum: ArrayLike = 0.85,
     b2: ArrayLike = 0.99,
     clip_norm: ArrayLike | None = 1.0,
-    damping: ArrayLike = 0.5,
+    damping: ArrayLike = 0.3,
     alpha1: ArrayLike = 0.0,
     update_every: int | None = None,
-    lr_cov: optax.ScalarOrSchedule = 0.5,
+    lr_cov: optax.ScalarOrSchedule | None = None,
     structures: Sequence[str | Structure] | None = None,
     kfac_approx: KFACApprox = "expand",
     loss_average: LossAverage = "batch",
@@ -67,8 +68,9 @@ def auto_singd(
         damping: Added to each factor's curvature, as a multiple of its mean eigenvalue.
         alpha1: The momentum of the factors.
         update_every: The steps between refreshes of the factors. By default it is 1 for the
-            first 10 steps, 5 up to step 100, 10 up to step 200, and then 20.
-        lr_cov: The factors' learning rate, below 1, or a schedule of it.
+            first 30 steps, 5 up to step 100, 10 up to step 200, and then 20.
+        lr_cov: The factors' learning rate, below 1, or a schedule of it. By default it is 0.8 up
+            to step 100, and then 0.5.
         structures: A pair, as for `singd`, for all layers. By default a factor is dense up to a
             side of 160, block-diagonal up to 8,192, and diagonal beyond.
         kfac_approx: `"expand"` counts each position or token as a sample, and `"reduce"` pools
@@ -101,7 +103,8 @@ def auto_singd(
     _ranges.fraction("alpha1", alpha1)
     if clip_norm is not None:
         _ranges.check("clip_norm", clip_norm, "above 0, or None", lambda x: x > 0)
-    _ranges.rate("lr_cov", lr_cov)
+    if lr_cov is not None:
+        _ranges.rate("lr_cov", lr_cov)
     pair = (_STRUCTURE, _STRUCTURE) if structures is None else as_structures(structures)
     plan = _transform.blank_plan(pair, kfac_approx, loss_average, update_every)
     plan = plan._replace(is_scale_free=True)
@@ -115,11 +118,12 @@ def auto_singd(
         return AutoSINGDState(singd, mu, nu)
 
     def advance(state: SINGDState, seen: _transform.Seen) -> SINGDState:
-        rate = lr_cov(state.count) if callable(lr_cov) else lr_cov
+        rate = _phase(state.count)[1] if lr_cov is None else lr_cov
+        rate = rate(state.count) if callable(rate) else rate
         rates = _factors.Rates(damping, alpha1, rate, False, "spectral", averaged=False)
         factors = _transform.refreshed(state, seen, rates)
         count = optax.safe_increment(state.count)
-        interval = _default_interval(count) if update_every is None else update_every
+        interval = _phase(count)[0] if update_every is None else update_every
         return SINGDState(count, count % interval == 0, factors, state.plan)
 
     def update(
@@ -151,9 +155,11 @@ def auto_singd(
     )
 
 
-def _default_interval(count: jax.Array) -> jax.Array:
-    starts, intervals = jnp.array(list(_INTERVALS.items())).T
-    return jnp.take(intervals, (starts <= count).sum() - 1)
+def _phase(count: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The default interval between refreshes, and `lr_cov`, at this step."""
+    starts, intervals, rates = map(jnp.array, zip(*_PHASES, strict=True))
+    index = (starts <= count).sum() - 1
+    return intervals[index], rates[index]
 
 
 def _widened(leaf: jax.Array) -> jax.Array:
