@@ -79,7 +79,7 @@ def a_stop_on_one_reaches_both_at_one_step_and_loses_no_batch():
         run.stop.requested = jax.process_index() == 1 and run.step >= 40
         run.fetch()
     assert processes.gather_json(run.step) == [run.step] * 2
-    assert 40 <= run.step <= 57
+    assert 40 <= run.step <= 41 + 32  # The processes agree on up to 32 batches at once.
     assert Run(make(), run.checkpoint()).take(3) == Run(make()).take(run.step + 3)[-3:]
 
 
