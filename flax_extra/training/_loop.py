@@ -133,7 +133,8 @@ class TrainLoop:
             task.data,
             placement,
             wait_for_devices=in_flight.wait,
-            on_window=in_flight.allow,
+            # A divergence goes unseen for as long as its step is in flight.
+            on_window=lambda n_steps: in_flight.allow(n_steps // 3),
             stop=self._stopper,
             announce=self._announce,
         )
