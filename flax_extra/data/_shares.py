@@ -267,7 +267,7 @@ class Shares:
 def _as_global(
     rows: NDArray[np.generic], total: int, process: int, sharding: Sharding
 ) -> jax.Array:
-    """Does what `jax.make_array_from_process_local_data` would, in half of its time."""
+    """As `jax.make_array_from_process_local_data`, which works the layout out at every call."""
     first = process * len(rows)
 
     def shard(index: tuple[slice, ...] | None) -> NDArray[np.generic]:
