@@ -52,12 +52,20 @@ def _scan(projected: jax.Array, kernel: jax.Array) -> jax.Array:
 
 def _fast(embedding: jax.Array, layers: Sequence[Layer], tokens: jax.Array) -> jax.Array:
     first, *rest = layers
+    tokens = tokens.T  # With time first, each step reads and writes one run of memory.
     if len(embedding) < tokens.size:
         # Projecting the vocabulary is less work than projecting every token.
-        projected = jnp.take(embedding @ first.input_kernel, tokens, axis=0)
+        projected = _look_up(embedding @ first.input_kernel, tokens)
     else:
         projected = project(jnp.take(embedding, tokens, axis=0), first.input_kernel)
     x = recur(projected, first.bias, first.hidden_kernel)
     for layer in rest:
         x = recur(project(x, layer.input_kernel), layer.bias, layer.hidden_kernel)
-    return x
+    return x.swapaxes(0, 1)
+
+
+def _look_up(table: jax.Array, tokens: jax.Array) -> jax.Array:
+    """`jnp.take`, without its second pass over the result to give unknown tokens NaN."""
+    rows = jnp.take(jnp.arange(len(table)), tokens, fill_value=len(table))
+    table = jnp.pad(table, ((0, 1), (0, 0)), constant_values=jnp.nan)
+    return jnp.take(table, rows, axis=0, mode="clip")

@@ -1,4 +1,4 @@
-"""An LSTM's recurrence with a hand-written backward pass, on `[batch, length, features]`.
+"""An LSTM's recurrence with a hand-written backward pass, on `[length, batch, features]`.
 
 On a CPU, touching fresh memory costs as much as the arithmetic. So one buffer holds in turn the
 projected inputs, the gates and the gates' gradients. Each step reads its successor's row after it
@@ -50,8 +50,8 @@ def _forward(
         return tape, (_row(tape.gates, t + 1), c, h)
 
     blank = jnp.zeros_like(projected[..., : len(kernel)])
-    start = _Tape(projected, blank, blank), (projected[:, 0], blank[:, 0], blank[:, 0])
-    tape, _ = jax.lax.fori_loop(0, projected.shape[1], step, start)
+    start = _Tape(projected, blank, blank), (projected[0], blank[0], blank[0])
+    tape, _ = jax.lax.fori_loop(0, len(projected), step, start)
     return tape.outputs, (tape, kernel)
 
 
@@ -59,7 +59,7 @@ def _backward(
     saved: tuple[_Tape, jax.Array], outputs_grad: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     tape, kernel = saved
-    length, transposed = outputs_grad.shape[1], kernel.T
+    length, transposed = len(outputs_grad), kernel.T
 
     def step(n_done: jax.Array, state: tuple[jax.Array, _Carry]) -> tuple[jax.Array, _Carry]:
         buffer, (gates, dc, dh) = state
@@ -69,9 +69,9 @@ def _backward(
         buffer = _put(buffer, t, dz)
         return buffer, (_row(buffer, t - 1), dc, dz @ transposed)
 
-    zeros = jnp.zeros_like(outputs_grad[:, 0])
-    grad, _ = jax.lax.fori_loop(0, length, step, (tape.gates, (tape.gates[:, -1], zeros, zeros)))
-    previous_outputs = jnp.pad(tape.outputs[:, :-1], ((0, 0), (1, 0), (0, 0)))
+    zeros = jnp.zeros_like(outputs_grad[0])
+    grad, _ = jax.lax.fori_loop(0, length, step, (tape.gates, (tape.gates[-1], zeros, zeros)))
+    previous_outputs = jnp.pad(tape.outputs[:-1], ((1, 0), (0, 0), (0, 0)))
     return grad, grad.sum((0, 1)), _kernel_grad(previous_outputs, grad)
 
 
@@ -90,18 +90,18 @@ def _cell_grads(
 
 
 def _kernel_grad(x: jax.Array, grad: jax.Array) -> jax.Array:
-    return jax.lax.collapse(x, 0, 2).T @ jax.lax.collapse(grad, 0, 2)
+    return jnp.tensordot(jnp.moveaxis(x, 2, 0), grad)
 
 
 def _row(steps: jax.Array, t: jax.Array) -> jax.Array:
     """Reads time step `t`, or the nearest one where `t` is past either end."""
-    row: jax.Array = jax.lax.dynamic_slice_in_dim(steps, t, 1, 1, allow_negative_indices=False)
-    return row[:, 0]
+    row: jax.Array = jax.lax.dynamic_slice_in_dim(steps, t, 1, 0, allow_negative_indices=False)
+    return row[0]
 
 
 def _put(steps: jax.Array, t: jax.Array, row: jax.Array) -> jax.Array:
     put = jax.lax.dynamic_update_index_in_dim
-    updated: jax.Array = put(steps, row, t, 1, allow_negative_indices=False)
+    updated: jax.Array = put(steps, row, t, 0, allow_negative_indices=False)
     return updated
 
 
