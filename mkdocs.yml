@@ -73,6 +73,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [scripts/public_types.py]
             show_root_heading: true
             show_source: false
             show_bases: false

@@ -16,11 +16,11 @@ from flax_extra._internal.jaxpr import autocast, autocast_calls
 
 __all__ = ["Policy", "cast"]
 
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-def cast(tree: _T, dtype: DTypeLike) -> _T:
+def cast(tree: T, dtype: DTypeLike) -> T:
     """Returns `tree` with its floating-point leaves in `dtype`.
 
     Integers, booleans and random keys are left alone: 257 would become 256 in bfloat16.
@@ -37,7 +37,7 @@ def cast(tree: _T, dtype: DTypeLike) -> _T:
             return leaf.astype(target) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
         return jnp.asarray(leaf, target) if isinstance(leaf, float) else leaf
 
-    result: _T = jax.tree.map(cast_leaf, tree)
+    result: T = jax.tree.map(cast_leaf, tree)
     return result
 
 
@@ -64,15 +64,15 @@ class Policy:
         for name in ("compute_dtype", "master_dtype"):
             object.__setattr__(self, name, floating_dtype(name, getattr(self, name)))
 
-    def to_compute(self, tree: _T) -> _T:
+    def to_compute(self, tree: T) -> T:
         """Returns `tree` with its floating-point leaves in `compute_dtype`."""
         return cast(tree, self.compute_dtype)
 
-    def to_master(self, tree: _T) -> _T:
+    def to_master(self, tree: T) -> T:
         """Returns `tree` with its floating-point leaves in `master_dtype`."""
         return cast(tree, self.master_dtype)
 
-    def autocast(self, apply: Callable[_P, _T]) -> Callable[_P, _T]:
+    def autocast(self, apply: Callable[P, T]) -> Callable[P, T]:
         """Returns `apply` with its matrix products and convolutions in `compute_dtype`.
 
         Call it with the master weights. Each product's operands are cast as they enter it and
@@ -89,7 +89,7 @@ class Policy:
         dtype = jnp.dtype(self.compute_dtype)
 
         @functools.wraps(apply)
-        def mixed(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        def mixed(*args: P.args, **kwargs: P.kwargs) -> T:
             return self.to_master(autocast.call(dtype, apply, *args, **kwargs))
 
         return mixed

@@ -22,6 +22,8 @@ class DivergenceError(ValueError, FloatingPointError):
             Where a loss scale is stuck, it is the first of the steps that were skipped in a row.
     """
 
+    step: int | None
+
     def __init__(
         self, message: str, step: int | None = None, diagnose: Diagnose | None = None
     ) -> None:
