@@ -16,6 +16,7 @@ from flax_extra.model import GPT2, RNNLM
 from flax_extra.training import TrainLoop, TrainTask
 
 N_VALIDATION_IMAGES, N_VALIDATION_WINDOWS, WINDOW = 10_000, 512, 64
+SMALL_GPT2 = GPT2(vocab_size=256, d_model=64, n_layers=2, n_heads=4, max_length=WINDOW)
 
 
 class CNN(nn.Module):
@@ -89,8 +90,7 @@ def cnn(args):
 
 
 def gpt2(args):
-    model = GPT2(vocab_size=256, d_model=64, n_layers=2, n_heads=4, max_length=WINDOW)
-    return _on_text("GPT2", model, args.text, lambda windows: (windows[:, :-1], windows[:, 1:]))
+    return _on_text("GPT2", SMALL_GPT2, args.text, lambda rows: (rows[:, :-1], rows[:, 1:]))
 
 
 def rnnlm(args):

@@ -19,6 +19,7 @@ ROWS = (
     "alexnet",
     "singd_groups",
     "singd_structures",
+    "auto_singd",
     "micro_batches",
     "nnx_overhead",
     "loader_overlap",
