@@ -28,8 +28,8 @@ from tests.openml.whole_task import (
     uploaded_predictions,
 )
 
-SHARED = Path(os.environ.get("FLAX_EXTRA_TEST_DATA", Path(__file__).parents[3] / "shared" / "data"))
-needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="FLAX_EXTRA_TEST_DATA is not set")
+REAL_DATA = os.environ.get("FLAX_EXTRA_TEST_DATA")
+needs_real_data = pytest.mark.skipif(not REAL_DATA, reason="FLAX_EXTRA_TEST_DATA is not set")
 
 # The client never closes the file of splits that it reads.
 pytestmark = pytest.mark.filterwarnings("ignore:unclosed file .*datasplits.arff:ResourceWarning")
@@ -121,9 +121,9 @@ def test_a_bare_cnn_on_784_uint8_columns(server, openml):
 
 
 @pytest.mark.slow
-@needs_shared
+@needs_real_data
 def test_one_repeat_of_a_real_task(server):
-    files = read_task(SHARED / "openml_task_1882")
+    files = read_task(Path(REAL_DATA, "openml_task_1882"))
     files["datasplits.arff"] = re.sub(r"(?m)^T\w+,\d+,[1-9],\d+\s*", "", files["datasplits.arff"])
     learner = dataclasses.replace(whole_task.LEARNER, n_epochs=10)
     run_and_publish(learner, server.add_task(files))
@@ -131,7 +131,7 @@ def test_one_repeat_of_a_real_task(server):
     assert len(predictions) == 898
     assert predicts_each_row_once(predictions, 898)
     assert accuracy(predictions) >= 0.95
-    assert schema_errors(server, SHARED / "openml_schemas") == []
+    assert schema_errors(server, Path(REAL_DATA, "openml_schemas")) == []
 
 
 class TestAwkwardModel:
@@ -150,9 +150,9 @@ class TestAwkwardModel:
 
         return run_and_publish(Learner(Größe(), n_epochs=1), table_task)
 
-    @needs_shared
+    @needs_real_data
     def test_uploads_are_valid(self, server, run):
-        assert schema_errors(server, SHARED / "openml_schemas") == []
+        assert schema_errors(server, Path(REAL_DATA, "openml_schemas")) == []
 
     def test_names_and_values_are_short_ascii_and_declared(self, run):
         values = {setting["oml:name"]: setting["oml:value"] for setting in run.parameter_settings}
