@@ -4,7 +4,8 @@ There is no thread. Steps run on the devices while the host fetches, which overl
 keeps the loader's errors, and its use of global random state, where the user expects them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import jax
 
@@ -123,6 +124,15 @@ class Cursor:
         position = self._shares.position().as_data_state()
         messages = gather_bytes(encode(position))
         return position if len(set(messages)) == 1 else [decode(message) for message in messages]
+
+    @contextmanager
+    def quietly(self) -> Iterator[None]:
+        """Drops the notices of moves that are no resume, such as a replay's."""
+        announce, self._reader.announce = self._reader.announce, lambda _: None
+        try:
+            yield
+        finally:
+            self._reader.announce = announce
 
     def release(self, *, workers_too: bool) -> None:
         """Lets a loader's threads end. Taking another batch opens it again.

@@ -37,7 +37,7 @@ class Reader:
     """The position after the last batch taken, and an iterator that is at most one batch ahead."""
 
     def __init__(self, data: Data, stop: StopRequest, announce: Callable[[str], None]) -> None:
-        self._loader, self._stop, self._announce = Loader(data), stop, announce
+        self._loader, self._stop, self.announce = Loader(data), stop, announce
         self._settings = dict(self._loader.settings)
         self._epoch = self._n_used = self._n_used_in_epoch = self._n_rows_in_epoch = 0
 
@@ -372,7 +372,7 @@ class Reader:
         if self._n_used == 0 and self._ahead is None and target.counts.n_used:
             self._fetch(1, False)  # The first batch shows whether the data is still the same.
         if target.counts.n_used and not self._is_resized(target):
-            self._announce(_notices.advancing(target.counts.n_used))
+            self.announce(_notices.advancing(target.counts.n_used))
         self._announce_changes(target, _notices.ADVANCED_BY_ROWS)
 
     def _drop_batches(self, counts: Counts) -> None:
@@ -424,11 +424,11 @@ class Reader:
     def _announce_changes(self, target: Position, on_new_size: str) -> None:
         old, new = target.settings, self._settings
         if self._is_resized(target):
-            self._announce(
+            self.announce(
                 _notices.new_batch_size(old["batch_size"], new["batch_size"], on_new_size)
             )
         if notice := _notices.new_order(old, new, finishes_epoch=self._loader.is_array_data):
-            self._announce(notice)
+            self.announce(notice)
 
     def _expect_same_batch_size(self, target: Position) -> None:
         """Prepares to learn the batch size of restored data that does not tell it."""
@@ -446,4 +446,4 @@ class Reader:
             return  # It may be the short batch at the end of an epoch.
         self._sizes_after_restore, self._settings = None, self._settings | {"batch_size": new}
         if new != old:
-            self._announce(_notices.new_batch_size(old, new, _notices.OWN_STATE_DECIDES))
+            self.announce(_notices.new_batch_size(old, new, _notices.OWN_STATE_DECIDES))

@@ -187,7 +187,7 @@ class _Replay:
             position = Checkpoint(checkpoint.step, data_state=checkpoint.data_state)
             start = _start_at(checkpoint, position, self._blueprint)
         try:
-            with self._returning_the_data():
+            with self._cursor.quietly(), self._returning_the_data():
                 return self._diagnose(start)
         except _NoReplayError as reason:
             return Diagnosis(fault.step, explanation=str(reason))

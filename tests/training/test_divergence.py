@@ -177,6 +177,21 @@ def test_a_diagnosis_leaves_the_loop_as_it_was_and_the_run_can_go_on():
     assert_same(last(loop).variables, last(linear_loop(data)).variables)
 
 
+def test_a_replay_prints_no_notice_of_a_resume_but_going_on_does(capsys):
+    class Stateless:
+        def __iter__(self):
+            return iter(with_nan(5))
+
+    kept = []
+    loop = linear_loop(Stateless(), n_steps_per_checkpoint=2)
+    error = error_of(loop, kept.append)
+    assert_found(error.diagnose(), 5)
+    assert capsys.readouterr() == ("", "")
+    loop.continue_from(kept[0])
+    next(loop)
+    assert capsys.readouterr().err.count("batches already used") == 1
+
+
 def test_rows_are_positions_in_the_shuffled_batch():
     x, y = arrays(64)
     x[17] = np.nan
