@@ -358,6 +358,18 @@ def test_what_a_layer_writes_into_its_parameters(tmp_path):
     assert_same(model.module(CheckpointFileReader(tmp_path).read())(X), model.module(expected)(X))
 
 
+def test_fp8_scales_behind_the_bridge_are_said_to_stay_fixed():
+    def make(rngs):
+        layer = nnx.bridge.ToNNX(nn.Dense(2, dot_general_cls=nn.Fp8DotGeneral), rngs=rngs)
+        return nnx.bridge.lazy_init(layer, X)
+
+    model = adapt(make)
+    start = model.init(jax.random.key(0))
+    with pytest.warns(UserWarning, match="FP8 layers behind nnx.bridge are never updated"):
+        end = last(make_loop(model, DATA[:2], init=start))
+    assert_same(end.model_state["state"], start["state"])
+
+
 def test_a_module_holds_the_weights_to_evaluate():
     model = adapt(lambda rngs: nnx.Linear(3, 2, rngs=rngs))
     end = last(make_loop(model, DATA[:2], optimizer=optax.contrib.schedule_free_sgd(0.5)))

@@ -26,7 +26,7 @@ from flax_extra.nnx._variables import (
     variables_of,
 )
 from flax_extra.state import Checkpoint
-from flax_extra.step import switches
+from flax_extra.step import FP8_SCALES, switches
 from flax_extra.typing import PyTree, Variables
 
 # In earlier releases, `nnx.capture` breaks a model that holds an `nnx.List`.
@@ -165,6 +165,13 @@ class Adapter:
         return outputs if mutable is False else (outputs, mutated)
 
     def _start_training(self, module: nnx.Module) -> None:
+        fp8_scale = nnx.variable_type_from_name(FP8_SCALES, allow_register=True)
+        if any(isinstance(leaf, fp8_scale) for _, leaf in self._skeleton[1]):
+            warnings.warn(
+                "the scales of FP8 layers behind nnx.bridge are never updated, so small gradients "
+                "round to zero: train the Linen model itself, whose scales the loop does update",
+                stacklevel=4,
+            )
         if self._keep_modes:
             for _, layer in nnx.iter_modules(module):
                 for flag in _MODE_FLAGS:

@@ -4,7 +4,7 @@ The other packages use these names. Users find theirs in `flax_extra.training`.
 """
 
 from flax_extra.step._apply import Forward, as_arguments, check_function, explained
-from flax_extra.step._collections import WRITTEN_PARAMS, mutable_filter
+from flax_extra.step._collections import FP8_SCALES, WRITTEN_PARAMS, mutable_filter
 from flax_extra.step._contract import (
     GRADIENTS_NORM,
     LOSS,
@@ -28,6 +28,7 @@ from flax_extra.step._streams import StreamNames, Streams, as_key
 from flax_extra.step._tasks import StepTask, TrainTask
 
 __all__ = [
+    "FP8_SCALES",
     "GRADIENTS_NORM",
     "LOSS",
     "SKIPPED",

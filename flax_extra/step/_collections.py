@@ -13,6 +13,9 @@ from flax_extra.typing import PyTree, Variables
 WRITTEN_PARAMS = "_written_params"
 """The collection, by path, of what a call wrote into its own parameters, as NNX allows."""
 
+FP8_SCALES = "_overwrite_with_gradient"
+"""The collection as whose gradient FP8 layers return their next scales."""
+
 _NEVER_STATE = ("params", "losses", "intermediates", WRITTEN_PARAMS)
 
 

@@ -14,15 +14,13 @@ from flax_extra.optimizer import Curvature, pooled_value_and_grad, weigh
 from flax_extra.sharding import Peers, Placement
 from flax_extra.state import TrainState
 from flax_extra.step._apply import Forward
+from flax_extra.step._collections import FP8_SCALES
 from flax_extra.step._contract import LOSS, SOWN_LOSS, same_types
 from flax_extra.step._freezing import keeping_frozen_statistics
 from flax_extra.step._scores import Mean, Scores
 from flax_extra.step._scoring import Scoring
 from flax_extra.step._tasks import TrainTask, check_metric_names
 from flax_extra.typing import Params, PyTree, Variables
-
-# FP8 layers return their next scales as the gradient of this collection.
-_OVERWRITTEN = "_overwrite_with_gradient"
 
 
 class Gradients(NamedTuple):
@@ -101,7 +99,7 @@ class BatchGradients:
         self, shared: tuple[TrainState, jax.Array], rows: Batch, peers: Peers
     ) -> Gradients:
         state, key = shared
-        overwritten = {name: v for name, v in state.model_state.items() if name == _OVERWRITTEN}
+        overwritten = {name: v for name, v in state.model_state.items() if name == FP8_SCALES}
 
         def loss_of(inputs: Params) -> PyTree:
             params, scales = _taken_apart(inputs) if overwritten else (inputs, {})
@@ -191,7 +189,7 @@ def _either(first: jax.Array | None, second: jax.Array | None) -> jax.Array | No
 
 def _taken_apart(inputs: Params) -> tuple[Params, Variables]:
     params = dict(inputs)
-    return params, {_OVERWRITTEN: params.pop(_OVERWRITTEN)}
+    return params, {FP8_SCALES: params.pop(FP8_SCALES)}
 
 
 def _like(old: Variables, new: Variables) -> Variables:
