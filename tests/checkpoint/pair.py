@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import threading
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from tests.checkpoint.samples import (
     too_large,
     with_frozen,
 )
+from tests.parallel.pair import join
 
 WEIGHTS = np.arange(24, dtype=np.float32).reshape(8, 3)
 
@@ -143,14 +143,7 @@ def fail_together(root):
 
 
 def main():
-    address, process, root = sys.argv[1:]
-    jax.distributed.initialize(
-        address,
-        num_processes=2,
-        process_id=int(process),
-        coordinator_bind_address=address,
-        cluster_detection_method="deactivate",
-    )
+    (root,) = join()
     save_with_every_stage(Path(root))
     run_collectives_during_a_background_save(Path(root))
     move_only_a_share(Path(root))

@@ -1,7 +1,5 @@
 """Two real processes on loopback, with two emulated devices each."""
 
-import socket
-
 import jax
 import pytest
 
@@ -12,21 +10,12 @@ from flax_extra.checkpoint import (
 )
 from tests.checkpoint.pair import WEIGHTS
 from tests.checkpoint.samples import assert_identical, sample, write_all
-from tests.toys import start_python
+from tests.parallel.pair import run_two
 
 
 def run_pair(root):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    code = "from tests.checkpoint.pair import main; main()"
-    pair = [start_python(code, address, process, root, n_devices=2) for process in (0, 1)]
-    try:
-        outputs = [process.communicate(timeout=240) for process in pair]
-    finally:
-        for process in pair:
-            process.kill()
-    assert [process.returncode for process in pair] == [0, 0], "".join(e for _, e in outputs)
+    statuses, outputs = run_two("from tests.checkpoint.pair import main; main()", root)
+    assert statuses == [0, 0], "".join(stderr for _, stderr in outputs)
     return [stdout for stdout, _ in outputs]
 
 

@@ -1,5 +1,6 @@
 """Starts two real processes on loopback, with two emulated devices each."""
 
+import os
 import socket
 import sys
 
@@ -24,6 +25,9 @@ def run_two(code, *arguments):
 
 def join(**options):
     """Joins the pair from inside one of its processes, and returns the other arguments."""
+    # Gloo's threads write pieces of lines to descriptor 1, so only Python keeps the real stdout.
+    sys.stdout = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
     port, process, *arguments = sys.argv[1:]
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(

@@ -37,7 +37,7 @@ def test_two_processes_equal_one_and_stop_together(tmp_path):
     assert statuses == [143, 143], (first, second)
     assert "Resuming at step 2" in first[0]
     assert "Step      7: eval" in first[0]
-    assert [line for line in second[0].splitlines() if "Gloo" not in line] == []
+    assert second[0] == ""
     assert_as_alone(tmp_path, "sgd", 7)
     assert_as_alone(tmp_path, "singd", 7)
 
