@@ -358,6 +358,33 @@ def test_what_a_layer_writes_into_its_parameters(tmp_path):
     assert_same(model.module(CheckpointFileReader(tmp_path).read())(X), model.module(expected)(X))
 
 
+def test_a_linen_layer_behind_the_bridge_trains_beside_a_sown_loss():
+    class Mixed(nnx.Module):
+        def __init__(self, rngs):
+            self.dense = nnx.bridge.ToNNX(nn.Dense(2), rngs=rngs).lazy_init(X)
+            norm = nn.BatchNorm(use_running_average=False, momentum=0.5)
+            self.norm = nnx.bridge.ToNNX(norm, rngs=rngs).lazy_init(Y)
+
+        def outputs(self, x):
+            return self.norm(jnp.tanh(self.dense(x)), mutable=["batch_stats"])
+
+        def __call__(self, x):
+            outputs = self.outputs(x)
+            self.sow(Loss, "penalty", jnp.abs(outputs).mean())
+            return outputs
+
+    def loss(module, x, y):
+        outputs = module.outputs(x)
+        return mse(outputs, y) + jnp.abs(outputs).mean()
+
+    model, module = adapt(Mixed), Mixed(nnx.Rngs(0))
+    end = last(make_loop(model, DATA[:2], init=model.variables(module), optimizer=optax.sgd(0.1)))
+    optimizer = nnx.Optimizer(module, optax.sgd(0.1), wrt=nnx.Param)
+    for x, y in DATA[:2]:
+        optimizer.update(module, nnx.grad(loss)(module, x, y))
+    assert_close(end.variables, model.variables(module))
+
+
 def test_fp8_scales_behind_the_bridge_are_said_to_stay_fixed():
     def make(rngs):
         layer = nnx.bridge.ToNNX(nn.Dense(2, dot_general_cls=nn.Fp8DotGeneral), rngs=rngs)

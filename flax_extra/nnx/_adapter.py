@@ -227,8 +227,16 @@ def _mark_arrays_as_data(module: nnx.Module) -> None:
 def _capturing(module: Any, /, *inputs: PyTree, **keywords: object) -> PyTree:
     """Calls a module. Returns its outputs, then any states of what it sowed."""
     if _CAPTURE_WORKS:
-        call: Any = nnx.capture(module, *loss_types(), nnx.Intermediate)
-        return call(*inputs, **keywords)
+
+        def call(module: Any) -> PyTree:
+            for _, layer in nnx.iter_modules(module):
+                # The bridge takes each attribute for a Linen variable, and raises on this one.
+                if isinstance(layer, nnx.bridge.ToNNX) and "__captures__" in vars(layer):
+                    delattr(layer, "__captures__")
+            return module(*inputs, **keywords)
+
+        capturing: Any = nnx.capture(call, *loss_types(), nnx.Intermediate)
+        return capturing(module)
     with warnings.catch_warnings():  # Without `capture`, sown values land on the module.
         warnings.filterwarnings("ignore", "Using 'Module.sow", DeprecationWarning)
         return (module(*inputs, **keywords),)
