@@ -8,9 +8,9 @@ import optax
 import pytest
 from flax import nnx
 
-from flax_extra._internal import memory
-from flax_extra._internal.jaxpr.flops import count_flops, without_tuned_paths
+from flax_extra._runtime import memory
 from flax_extra.benchmark import Measurement, measure
+from flax_extra.benchmark._flops import count_flops, without_tuned_paths
 from flax_extra.model import RNNLM, AlexNet
 from flax_extra.nnx import adapt
 from flax_extra.optimizer import singd

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from flax_extra._internal.jaxpr import core as _jaxpr
+from flax_extra._internal import jaxpr as _jaxpr
 from tests.equations import equations
 
 X = np.random.default_rng(0).normal(size=(3, 3)).astype(np.float32) / 2

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import jax
 from flax.errors import FlaxError
 
-from flax_extra._internal import memory
 from flax_extra._internal.batch import Batch
+from flax_extra._runtime import memory
 from flax_extra.typing import PyTree
 
 FIX = "use a smaller batch or smaller inputs"

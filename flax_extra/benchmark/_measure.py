@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from flax_extra._internal import memory
 from flax_extra._internal.batch import Batch
 from flax_extra._internal.checks import whole_number
-from flax_extra._internal.jaxpr.flops import count_flops, flops_of, without_tuned_paths
+from flax_extra._runtime import memory
 from flax_extra.benchmark import _fit
+from flax_extra.benchmark._flops import count_flops, flops_of, without_tuned_paths
 from flax_extra.benchmark._measurement import Measurement
 from flax_extra.data import as_batch
 from flax_extra.precision import Policy, allowing_fused_attention, as_policy

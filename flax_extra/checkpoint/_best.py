@@ -9,7 +9,7 @@ import jax
 
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.files import local_folder
-from flax_extra._internal.processes import on_every, on_first
+from flax_extra._runtime.processes import on_every, on_first
 from flax_extra.checkpoint import _commit, _folder, _format, _retention
 from flax_extra.checkpoint._save import discard, explaining_failure
 from flax_extra.checkpoint._writer import Writer

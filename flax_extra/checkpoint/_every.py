@@ -13,7 +13,7 @@ from flax_extra._internal.checks import whole_number
 from flax_extra._internal.json_values import Json
 from flax_extra._internal.origin import origin_of
 from flax_extra._internal.output import short_name
-from flax_extra._internal.processes import on_first
+from flax_extra._runtime.processes import on_first
 from flax_extra.checkpoint._retention import span_of
 from flax_extra.state import Checkpoint
 from flax_extra.typing import Stage

@@ -13,8 +13,8 @@ import jax
 
 from flax_extra._internal.json_values import Arrays, Location
 from flax_extra._internal.origin import origin_of
-from flax_extra._internal.processes import on_every
 from flax_extra._internal.trees import by_name
+from flax_extra._runtime.processes import on_every
 from flax_extra.checkpoint import _commit, _folder, _format, _integrity, _shards
 from flax_extra.state import Checkpoint
 

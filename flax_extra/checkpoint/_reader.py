@@ -11,7 +11,7 @@ import jax
 
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.files import local_folder
-from flax_extra._internal.processes import on_every
+from flax_extra._runtime.processes import on_every
 from flax_extra.checkpoint import _commit, _folder, _format, _frozen, _integrity, _retention
 from flax_extra.checkpoint._format import StoredStep
 from flax_extra.checkpoint._integrity import DamagedCheckpointError

@@ -11,8 +11,8 @@ from pathlib import Path
 import jax
 
 from flax_extra._internal.json_values import Arrays, Json, Location
-from flax_extra._internal.processes import on_every, on_first
 from flax_extra._internal.trees import KeyPath, leaves, path_name
+from flax_extra._runtime.processes import on_every, on_first
 from flax_extra.checkpoint import _commit, _format, _frozen, _pytree_folder, _shards
 from flax_extra.state import Checkpoint
 

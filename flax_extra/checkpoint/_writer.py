@@ -12,7 +12,7 @@ from typing import Self
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.files import local_folder
 from flax_extra._internal.origin import origin_of
-from flax_extra._internal.processes import on_first
+from flax_extra._runtime.processes import on_first
 from flax_extra.checkpoint import _commit, _folder, _format, _frozen, _lock, _orbax, _retention
 from flax_extra.checkpoint._integrity import DamagedCheckpointError
 from flax_extra.checkpoint._save import Save, explaining_failure

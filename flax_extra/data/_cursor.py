@@ -9,9 +9,9 @@ from contextlib import contextmanager
 
 import jax
 
-from flax_extra._internal.interruption import TERMINATED
 from flax_extra._internal.json_values import decode, encode
-from flax_extra._internal.processes import StopRequest, gather_bytes, on_every
+from flax_extra._runtime.interruption import TERMINATED
+from flax_extra._runtime.processes import StopRequest, gather_bytes, on_every
 from flax_extra.data._position import own_position
 from flax_extra.data._reader import Fetched, Reader
 from flax_extra.data._shares import Shares

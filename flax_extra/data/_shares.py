@@ -16,7 +16,7 @@ from jax.sharding import Sharding
 from numpy.typing import NDArray
 
 from flax_extra._internal.batch import Batch, row_arrays
-from flax_extra._internal.processes import (
+from flax_extra._runtime.processes import (
     StopRequest,
     describe_error,
     error_of_peer,

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from flax_extra._internal.batch import Batch
-from flax_extra._internal.compiled import shapes_of, warn_of_many_shapes
-from flax_extra._internal.in_flight import InFlight
-from flax_extra._internal.processes import StopRequest
+from flax_extra._runtime.compiled import shapes_of, warn_of_many_shapes
+from flax_extra._runtime.in_flight import InFlight
+from flax_extra._runtime.processes import StopRequest
 from flax_extra.data import Cursor
 from flax_extra.sharding import Peers, Placement, Splits
 from flax_extra.state import Layout

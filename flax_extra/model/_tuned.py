@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from flax_extra._internal.jaxpr.core import transparent
+from flax_extra._internal.jaxpr import transparent
 
 ArrayFunction = Callable[..., jax.Array]
 

@@ -14,8 +14,8 @@ from jax.typing import ArrayLike
 
 from flax_extra._internal.files import local_folder
 from flax_extra._internal.output import short_name
-from flax_extra._internal.processes import on_first, to_host
 from flax_extra._internal.trees import leaves, path_name
+from flax_extra._runtime.processes import on_first, to_host
 from flax_extra.report._closing import Closing
 from flax_extra.report._events import metrics_of
 from flax_extra.report._summaries import Summary, histogram_summary, image_summary, text_summary

@@ -16,8 +16,8 @@ from flax import linen as nn
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from flax_extra._internal.batch import Batch
-from flax_extra._internal.compiled import executable
 from flax_extra._internal.trees import by_name
+from flax_extra._runtime.compiled import executable
 from flax_extra.sharding import _rules
 from flax_extra.sharding._mesh import resolve
 from flax_extra.sharding._peers import Peers

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from flax_extra._internal.batch import Batch
-from flax_extra._internal.jaxpr.core import canonical_convolutions
+from flax_extra._internal.jaxpr import canonical_convolutions
 from flax_extra._internal.trees import by_name
 from flax_extra.optimizer import Curvature, pooled_value_and_grad, weigh
 from flax_extra.sharding import Peers, Placement

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 
 from flax_extra._internal.origin import Loan, Origin, Work, with_origin
+from flax_extra._runtime.stopping import Stopper
 from flax_extra.data import Cursor
 from flax_extra.state import Checkpoint, Layout
 from flax_extra.step import GRADIENTS_NORM
@@ -12,7 +13,6 @@ from flax_extra.training._replay import Replays
 from flax_extra.training._resume import LoopState
 from flax_extra.training._runner import Runner
 from flax_extra.training._script import Script
-from flax_extra.training._stopping import Stopper
 
 
 class Checkpoints:

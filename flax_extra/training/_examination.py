@@ -8,16 +8,17 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from flax_extra._internal import jaxpr as core
 from flax_extra._internal.batch import Batch, row_arrays, unmarked
-from flax_extra._internal.jaxpr import core, sources
-from flax_extra._internal.jaxpr.non_finite import Blame, Cause, Evaluation
 from flax_extra._internal.trees import by_name
+from flax_extra.diagnosis import _sources as sources
+from flax_extra.diagnosis._diagnosis import Diagnosis, Phase
+from flax_extra.diagnosis._inspection import VmappedPlacement, naming_nnx_modules
+from flax_extra.diagnosis._non_finite import Blame, Cause, Evaluation
 from flax_extra.sharding import Placement
 from flax_extra.step import GRADIENTS_NORM
 from flax_extra.training._blueprint import Arrays, Blueprint
-from flax_extra.training._diagnosis import Diagnosis, Phase
 from flax_extra.training._divergence import Fault, has_bad_loss
-from flax_extra.training._inspection import VmappedPlacement, naming_nnx_modules
 from flax_extra.training._program import Program
 from flax_extra.training._records import Records
 from flax_extra.training._runner import Runner

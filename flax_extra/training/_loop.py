@@ -14,10 +14,11 @@ from flax.core.scope import Filter
 
 from flax_extra._internal.batch import Batch, arguments
 from flax_extra._internal.checks import whole_number
-from flax_extra._internal.in_flight import InFlight
-from flax_extra._internal.memory import explaining_exhaustion
 from flax_extra._internal.origin import Origin
-from flax_extra._internal.processes import gather_bytes
+from flax_extra._runtime.in_flight import InFlight
+from flax_extra._runtime.memory import explaining_exhaustion
+from flax_extra._runtime.processes import gather_bytes
+from flax_extra._runtime.stopping import Stopper
 from flax_extra.checkpoint import Reader
 from flax_extra.data import Cursor, Fetched, as_side
 from flax_extra.sharding import Placement
@@ -42,7 +43,6 @@ from flax_extra.training._resume import LoopState, has_stopped_early
 from flax_extra.training._runner import Dispatch, OnStep, Runner
 from flax_extra.training._script import Script
 from flax_extra.training._start import Source, Starter, adopted, look_up
-from flax_extra.training._stopping import Stopper
 from flax_extra.typing import Devices, Init, PyTree, Strategy, Variables
 
 _LONG_FETCH_SECONDS = 0.2

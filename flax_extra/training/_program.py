@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from flax_extra._internal.batch import Batch
-from flax_extra._internal.compiled import shapes_of, warn_of_many_shapes
 from flax_extra._internal.trees import by_name
+from flax_extra._runtime.compiled import shapes_of, warn_of_many_shapes
 from flax_extra.state import TrainState
 from flax_extra.step import LOSS, TaskStep, all_finite, explained, global_norm
 from flax_extra.training._blueprint import Blueprint

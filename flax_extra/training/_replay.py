@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from flax_extra._internal.batch import Batch
-from flax_extra._internal.jaxpr.on_host import host_copy
-from flax_extra._internal.processes import gather_json
+from flax_extra._runtime.processes import gather_json
 from flax_extra.data import Cursor
+from flax_extra.diagnosis._diagnosis import Diagnosis
+from flax_extra.diagnosis._on_host import host_copy
 from flax_extra.state import Checkpoint
 from flax_extra.training._blueprint import Arrays, Blueprint
-from flax_extra.training._diagnosis import Diagnosis
 from flax_extra.training._divergence import Diagnose, Fault
 from flax_extra.training._examination import Examination, MakeProgram, has_failed
 from flax_extra.training._runner import Runner

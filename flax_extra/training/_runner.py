@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from flax_extra._internal.batch import Batch
-from flax_extra._internal.compiled import shapes_of
-from flax_extra._internal.in_flight import InFlight
+from flax_extra._runtime.compiled import shapes_of
+from flax_extra._runtime.in_flight import InFlight
 from flax_extra.data import Fetched
 from flax_extra.optimizer import LossScaleState, raise_if_stuck
 from flax_extra.state import TrainState

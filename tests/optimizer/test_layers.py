@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from flax_extra._internal.jaxpr import core as _jaxpr
+from flax_extra._internal import jaxpr as _jaxpr
 from flax_extra.optimizer import label_by_layer, scale_by_singd, singd, value_and_grad
 from tests.optimizer.cases import assert_close, random_params, train
 from tests.optimizer.dense_singd import DenseSINGD, patches

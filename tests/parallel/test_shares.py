@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax._src import distributed
 
-from flax_extra._internal import processes
+from flax_extra._runtime import processes
 from flax_extra.data import ArrayData, _shares, unsplit
 from tests.data.cursors import IDS, AllDevices, Run, cut, to_list
 from tests.parallel.pair import join, run_two

@@ -6,7 +6,7 @@ import jax
 from flax import struct
 from jax.typing import ArrayLike
 
-from flax_extra._internal.layers import Layout
+from flax_extra.optimizer._singd._kernels import Layout
 from flax_extra.optimizer._singd._structures import Matrix
 
 

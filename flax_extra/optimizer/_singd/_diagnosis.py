@@ -3,9 +3,9 @@
 import warnings
 from collections.abc import Sequence
 
-from flax_extra._internal.jaxpr import taps
-from flax_extra._internal.jaxpr.uses import Survey, Use
+from flax_extra.optimizer._singd import _taps as taps
 from flax_extra.optimizer._singd._transform import Plan
+from flax_extra.optimizer._singd._uses import Survey, Use
 
 
 def check_uses(plan: Plan, found: Survey, *, weighted: bool) -> None:

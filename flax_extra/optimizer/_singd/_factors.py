@@ -12,8 +12,8 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike, DTypeLike
 
-from flax_extra._internal.layers import Layer, Layout, possible_layouts
 from flax_extra.optimizer._singd._curvature import Statistics
+from flax_extra.optimizer._singd._kernels import Layer, Layout, possible_layouts
 from flax_extra.optimizer._singd._layers import (
     is_named_convolution,
     looks_like_convolution,

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from flax_extra._internal.layers import Layer, Layout, possible_layouts
 from flax_extra._internal.trees import KeyPath
+from flax_extra.optimizer._singd._kernels import Layer, Layout, possible_layouts
 from flax_extra.typing import Params, PyTree
 
 _LARGEST_WINDOW = 11

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from flax_extra._internal.jaxpr import taps
-from flax_extra._internal.jaxpr.core import Site
-from flax_extra._internal.jaxpr.uses import Use
+from flax_extra._internal.jaxpr import Site
+from flax_extra.optimizer._singd import _taps as taps
 from flax_extra.optimizer._singd._curvature import Statistics
 from flax_extra.optimizer._singd._factors import Factors, over_stack, when
 from flax_extra.optimizer._singd._structures import Matrix, Structure
 from flax_extra.optimizer._singd._transform import Plan, SINGDState, load_factors
+from flax_extra.optimizer._singd._uses import Use
 
 T = TypeVar("T")
 

@@ -12,11 +12,11 @@ from flax import struct
 from jax.typing import ArrayLike, DTypeLike
 
 from flax_extra._internal import checks
-from flax_extra._internal.layers import Layer, Layout, possible_layouts
 from flax_extra._internal.trees import nodes_of_type
 from flax_extra.optimizer import _ranges
 from flax_extra.optimizer._singd import _factors
 from flax_extra.optimizer._singd._curvature import Curvature, Statistics
+from flax_extra.optimizer._singd._kernels import Layer, Layout, possible_layouts
 from flax_extra.optimizer._singd._layers import (
     find_layers,
     leaves_by_name,

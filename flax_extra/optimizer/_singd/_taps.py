@@ -16,8 +16,8 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 from jax.typing import ArrayLike, DTypeLike
 
-from flax_extra._internal.jaxpr import core as _jaxpr
-from flax_extra._internal.jaxpr.uses import Use
+from flax_extra._internal import jaxpr as _jaxpr
+from flax_extra.optimizer._singd._uses import Use
 from flax_extra.typing import PyTree
 
 

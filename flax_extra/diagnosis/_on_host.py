@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from flax_extra._internal.jaxpr import core
-from flax_extra._internal.processes import to_host
+from flax_extra._internal import jaxpr as core
+from flax_extra._runtime.processes import to_host
 from flax_extra.typing import PyTree
 
 

@@ -1,4 +1,4 @@
-"""Mixed precision: matrix products in half precision, and everything else in float32."""
+"""The types to compute in and to keep weights in."""
 
 import contextlib
 import functools
@@ -12,9 +12,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from flax_extra._internal.checks import floating_dtype
-from flax_extra._internal.jaxpr import autocast, autocast_calls
-
-__all__ = ["Policy", "cast"]
+from flax_extra.precision import _autocast as autocast
+from flax_extra.precision import _autocast_calls as autocast_calls
 
 P = ParamSpec("P")
 T = TypeVar("T")

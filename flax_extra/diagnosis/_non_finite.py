@@ -15,9 +15,9 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 from numpy.typing import NDArray
 
-from flax_extra._internal.jaxpr import core
-from flax_extra._internal.jaxpr.on_host import host_copy, run_equation, typed
-from flax_extra._internal.jaxpr.sources import is_transposed
+from flax_extra._internal import jaxpr as core
+from flax_extra.diagnosis._on_host import host_copy, run_equation, typed
+from flax_extra.diagnosis._sources import is_transposed
 from flax_extra.typing import PyTree
 
 _Tags: TypeAlias = NDArray[np.int32]

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from flax_extra._internal.jaxpr import core as _jaxpr
+from flax_extra._internal import jaxpr as _jaxpr
 
 _ELEMENTWISE = frozenset(
     {"add", "add_any", "sub", "mul", "div", "neg", "abs", "max", "min", "square", "integer_pow"}

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from flax_extra._internal.jaxpr import core as _jaxpr
-from flax_extra._internal.layers import Layer, Layout, is_possible
+from flax_extra._internal import jaxpr as _jaxpr
+from flax_extra.optimizer._singd._kernels import Layer, Layout, is_possible
 
 _KEEPS_VALUE = frozenset(
     {

@@ -14,7 +14,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Var
 
-from flax_extra._internal.jaxpr import autocast_calls, core
+from flax_extra._internal import jaxpr as core
+from flax_extra.precision import _autocast_calls as autocast_calls
 
 _T = TypeVar("_T")
 _DType: TypeAlias = np.dtype[np.generic]

@@ -13,7 +13,7 @@ import optax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from flax_extra._internal.jaxpr import core
+from flax_extra._internal import jaxpr as core
 
 _PACKAGE = Path(__file__).parents[2]
 _JAX = Path(jax.__file__).parent

@@ -11,13 +11,13 @@ from types import FrameType
 
 import jax
 
-from flax_extra._internal.interruption import (
+from flax_extra._runtime.interruption import (
     TERMINATED,
     Interrupted,
     interruptible_call,
     is_stop_coming,
 )
-from flax_extra._internal.processes import has_preemption_notice
+from flax_extra._runtime.processes import has_preemption_notice
 
 _GRACE_SECONDS = 10.0
 # After SIGTERM, a fetch that is seen waiting twice, this far apart, is interrupted.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import TypeVar
 
-from flax_extra._internal.processes import StopRequest
+from flax_extra._runtime.processes import StopRequest
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""What a process owns: signals and stopping, agreement between processes, and compilation."""
