@@ -1,5 +1,6 @@
 """Small models, data and a hand-written loop, shared by the tests of the loops."""
 
+import dataclasses
 import subprocess
 import sys
 import textwrap
@@ -60,7 +61,7 @@ _LINEAR_TASK = TrainTask(LINEAR.apply, optax.sgd(0.1, momentum=0.9), mse, [])
 def linear_loop(data, init=LINEAR.init, **options):
     """A loop that compiles nothing after its first use, for tests of its control flow."""
     options = {"devices": 1, "stdout": False} | options
-    return TrainLoop(init, _LINEAR_TASK.with_data(data), KEY, **options)
+    return TrainLoop(init, dataclasses.replace(_LINEAR_TASK, data=data), KEY, **options)
 
 
 def make_loop(model, data, *, init=None, optimizer=None, loss=mse, task=None, **options):

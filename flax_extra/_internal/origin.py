@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import jax
 
-from flax_extra._runtime.processes import StopRequest
+from flax_extra._runtime.interruption import StopRequest
 from flax_extra.typing import Params, PyTree
 
 if TYPE_CHECKING:

@@ -1,20 +1,28 @@
-"""Lets SIGTERM end a wait for a data loader, whose workers may have died of the same signal."""
+"""Lets a request to stop end a wait for a data loader, whose workers may have died with it."""
 
-import signal
 import time
-import traceback
 from collections.abc import Callable
 from types import FrameType
-from typing import TypeVar
-
-from flax_extra._runtime.processes import StopRequest
+from typing import Protocol, TypeVar
 
 T = TypeVar("T")
 
-TERMINATED = 128 + signal.SIGTERM
-"""The exit status of a process that SIGTERM ended."""
-
 _SIGNAL_DELAY_SECONDS = 0.3
+
+
+class StopRequest(Protocol):
+    """What a reader of data knows of stopping. A request takes effect once all have heard it."""
+
+    @property
+    def requested(self) -> bool:
+        """Whether this process has been asked to stop."""
+
+    @property
+    def agreed(self) -> bool:
+        """Whether to stop now. All processes get the same answer at the same point."""
+
+    def agree(self) -> None:
+        """Records that an exchange showed some process to have been asked."""
 
 
 class Interrupted(BaseException):
@@ -22,14 +30,15 @@ class Interrupted(BaseException):
 
 
 def interruptibly(function: Callable[..., T], *arguments: object) -> T:
-    """Calls `function`. If it still blocks a moment after SIGTERM, it raises `Interrupted`."""
+    """Calls `function`. If it still blocks a moment after a request, it raises `Interrupted`."""
     return function(*arguments)
 
 
 def interruptible_call(frame: FrameType | None) -> FrameType | None:
     """Returns the frame of the `interruptibly` call that `frame` runs in, if there is one."""
-    frames = traceback.walk_stack(frame) if frame else ()
-    return next((outer for outer, _ in frames if outer.f_code is interruptibly.__code__), None)
+    while frame is not None and frame.f_code is not interruptibly.__code__:
+        frame = frame.f_back
+    return frame
 
 
 def is_stop_coming(stop: StopRequest) -> bool:

@@ -9,7 +9,7 @@ import builtins
 import itertools
 import json
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -26,21 +26,6 @@ _WAIT_MILLISECONDS = 1000
 _PREEMPTION_KEY = "RECEIVED_PREEMPTION_NOTICE"
 
 _exchange_numbers = itertools.count()
-
-
-class StopRequest(Protocol):
-    """A request to stop, which takes effect once the processes have exchanged it."""
-
-    @property
-    def requested(self) -> bool:
-        """Whether this process has been asked to stop."""
-
-    @property
-    def agreed(self) -> bool:
-        """Whether to stop now. All processes get the same answer at the same point."""
-
-    def agree(self) -> None:
-        """Records that an exchange showed some process to have been asked."""
 
 
 def gather_bytes(message: bytes) -> list[bytes]:

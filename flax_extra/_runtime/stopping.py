@@ -1,29 +1,55 @@
-"""Makes SIGTERM and Ctrl-C wait for a moment at which the run is whole."""
+"""Makes SIGTERM and Ctrl-C wait for a moment at which the run is whole.
+
+This is the one module that handles those signals, and that ends the process. A loop has a
+`Stopper`. Stages learn of it through `ask` alone.
+"""
 
 import os
 import signal
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
+from typing import NoReturn
 
 import jax
 
 from flax_extra._runtime.interruption import (
-    TERMINATED,
     Interrupted,
     interruptible_call,
     is_stop_coming,
 )
-from flax_extra._runtime.processes import has_preemption_notice
+from flax_extra._runtime.processes import gather_json, has_preemption_notice
 
+# The exit status of a process that SIGTERM ended.
+_TERMINATED = 128 + signal.SIGTERM
 _GRACE_SECONDS = 10.0
 # After SIGTERM, a fetch that is seen waiting twice, this far apart, is interrupted.
 _FETCH_SECONDS = 0.5
 # JAX looks at the flag that its own SIGTERM handler sets once a second.
 _NOTICE_SECONDS = 1.5
+
+# A process has one SIGTERM handler. This is the stopper that installed it last.
+_active: "weakref.ref[Stopper] | None" = None
+
+
+def active_stopper() -> "Stopper | None":
+    """Returns the stopper of the loop that SIGTERM goes to, if there is one."""
+    return None if _active is None else _active()
+
+
+def ask() -> bool:
+    """Tells a stage whether any process has been asked to stop. All processes must call it."""
+    stopper = active_stopper()
+    is_requested = stopper is not None and (stopper.requested or stopper.agreed)
+    is_agreed = any(gather_json(is_requested))
+    if is_agreed and stopper is not None:
+        stopper.agree()
+        stopper.has_told_a_stage = True
+    return is_agreed
 
 
 class Stopper:
@@ -32,16 +58,17 @@ class Stopper:
     Attributes:
         requested: Whether this process has received SIGTERM.
         held_interrupt: Raises the Ctrl-C that is being held back, if there is one.
-        has_cut_short: Whether a stage has abandoned its work on the latest checkpoint.
-        is_delivered: Whether a preempted checkpoint has reached the stages, so the loop may exit.
+        has_told_a_stage: Whether a stage has learned of the stop, and so may have left its work
+            on the latest checkpoint undone.
     """
 
     def __init__(self) -> None:
-        self.requested = self._agreed = self.has_cut_short = self.is_delivered = False
+        self._forget_request()
         self._is_alone = jax.process_count() == 1
         self.held_interrupt: Callable[[], object] | None = None
         self._stuck_fetch: FrameType | None = None
-        self._has_looked_for_notice = self._was_terminated = False
+        self._has_looked_for_notice = False
+        self._was_terminated = False
 
     @property
     def agreed(self) -> bool:
@@ -55,6 +82,7 @@ class Stopper:
     @contextmanager
     def catching_termination(self) -> Iterator[None]:
         """Turns SIGTERM into `requested`, unless the user handles it."""
+        global _active
         owner: int | None = os.getpid()
 
         def note(number: int, frame: FrameType | None) -> None:
@@ -69,6 +97,7 @@ class Stopper:
         try:
             with _handler(signal.SIGTERM, note, is_ours), self._excusing_workers(is_ours):
                 if is_ours:
+                    _active = weakref.ref(self)
                     self._look_for_earlier_signal()
                 yield
         finally:
@@ -98,26 +127,34 @@ class Stopper:
     def allow_interrupt(self) -> None:
         """Raises the `KeyboardInterrupt` that was held back, if there is one."""
         if self.held_interrupt is not None:
-            interrupt, self.held_interrupt = self.held_interrupt, None
+            interrupt = self.held_interrupt
+            self.held_interrupt = None
             interrupt()
 
-    def exit(self) -> None:
+    def exit(self) -> NoReturn:
         """Ends the process as SIGTERM asked, unwinding the user's code on the way."""
-        self.requested = self._agreed = self.has_cut_short = self.is_delivered = False
-        raise SystemExit(TERMINATED)
+        self._forget_request()
+        raise SystemExit(_TERMINATED)
 
     def exit_soon(self) -> None:
         """As `exit`, where no exception can be raised: the user has left the loop.
 
         The script gets a few seconds to close its stages and finish.
         """
-        self.requested = self._agreed = False
+        self._forget_request()
         if sys.is_finalizing():  # The script has already finished, and no thread can start.
             _exit_now()
         threading.Thread(target=_exit_after_main_thread, name="flax_extra SIGTERM").start()
 
+    def _forget_request(self) -> None:
+        """A script may catch the exit, and train on."""
+        self.requested = False
+        self._agreed = False
+        self.has_told_a_stage = False
+
     def _on_termination(self, frame: FrameType | None) -> None:
-        earlier, self._stuck_fetch = self._stuck_fetch, interruptible_call(frame)
+        earlier = self._stuck_fetch
+        self._stuck_fetch = interruptible_call(frame)
         if earlier is not None and earlier is self._stuck_fetch:
             self._stuck_fetch = None
             raise Interrupted
@@ -129,7 +166,8 @@ class Stopper:
 
     def _request(self) -> None:
         if not self.requested:
-            self.requested = self._was_terminated = True
+            self.requested = True
+            self._was_terminated = True
             self._look_again_soon()
 
     def _look_again_soon(self) -> None:
@@ -208,7 +246,7 @@ def _exit_now() -> None:
         sys.stdout.flush()
         sys.stderr.flush()
     finally:
-        os._exit(TERMINATED)
+        os._exit(_TERMINATED)
 
 
 @contextmanager

@@ -237,8 +237,6 @@ class CheckpointFileWriter(Writer):
             ValueError: If a parameter is not finite, or a value cannot be stored.
         """
         self._save(checkpoint)
-        if checkpoint.is_preempted and (stop := origin_of(checkpoint).stop) and stop.has_cut_short:
-            stop.is_delivered = True
         return checkpoint
 
     def __repr__(self) -> str:

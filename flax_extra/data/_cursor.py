@@ -10,8 +10,9 @@ from contextlib import contextmanager
 import jax
 
 from flax_extra._internal.json_values import decode, encode
-from flax_extra._runtime.interruption import TERMINATED
-from flax_extra._runtime.processes import StopRequest, gather_bytes, on_every
+from flax_extra._runtime.interruption import StopRequest
+from flax_extra._runtime.processes import gather_bytes, on_every
+from flax_extra._runtime.stopping import active_stopper
 from flax_extra.data._position import own_position
 from flax_extra.data._reader import Fetched, Reader
 from flax_extra.data._shares import Shares
@@ -36,6 +37,8 @@ class Cursor:
         wait_for_devices: Returns when the devices are idle. Joining uneven shares needs that.
         on_window: Hears how many steps the processes have agreed to take between two meetings.
         stop: Once it is requested the data is not touched again, as its workers may be dead.
+        is_preemptible: Whether a cursor with no `stop` ends early when the running loop is stopped.
+        drops_padding: Whether to leave out the rows that a sampler repeats to fill its shares.
         announce: Prints a notice.
     """
 
@@ -47,8 +50,12 @@ class Cursor:
         wait_for_devices: Callable[[], None],
         on_window: Callable[[int], None] = lambda _: None,
         stop: StopRequest | None = None,
+        is_preemptible: bool = False,
+        drops_padding: bool = False,
         announce: Callable[[str], None] = print,
     ) -> None:
+        if stop is None and is_preemptible:
+            stop = active_stopper()
         self._stop: StopRequest = stop or _NeverStop()
         self._reader = Reader(data, self._stop, announce)
         self._shares: Shares | None = None
@@ -81,15 +88,13 @@ class Cursor:
         on_every(lambda: reader.go_to(target, skip=skip))
 
     def sample(self, number: int) -> Fetched | None:
-        """Returns some batch without using it up, and without skipping any.
+        """Returns some batch without using it up or skipping any, or `None` as `take` does."""
+        return (self._shares or self._reader).sample(number)
 
-        Raises:
-            SystemExit: If SIGTERM cut the data off. Nothing has been trained that could be lost.
-        """
-        fetched = (self._shares or self._reader).sample(number)
-        if fetched is None and self._stop.agreed:
-            raise SystemExit(TERMINATED)
-        return fetched
+    @property
+    def is_stopped(self) -> bool:
+        """Whether the processes have agreed to stop."""
+        return self._stop.agreed
 
     def take(self, number: int, *, may_restart: bool) -> Fetched | None:
         """Returns the batch for step `number`, or `None` at the end of the data or on a stop."""

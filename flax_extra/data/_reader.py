@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flax_extra._internal.batch import Batch
-from flax_extra._runtime.interruption import Interrupted, interruptibly, is_stop_coming
-from flax_extra._runtime.processes import StopRequest
+from flax_extra._runtime.interruption import Interrupted, StopRequest, interruptibly, is_stop_coming
 from flax_extra.data import _notices
 from flax_extra.data._convert import as_batch, checksum
 from flax_extra.data._loader import Loader

@@ -16,8 +16,8 @@ from jax.sharding import Sharding
 from numpy.typing import NDArray
 
 from flax_extra._internal.batch import Batch, row_arrays
+from flax_extra._runtime.interruption import StopRequest
 from flax_extra._runtime.processes import (
-    StopRequest,
     describe_error,
     error_of_peer,
     gather_json,

@@ -11,13 +11,13 @@ import numpy as np
 from flax_extra._internal.batch import Batch
 from flax_extra._internal.checks import one_of, whole_number
 from flax_extra._internal.describe import describe_call
-from flax_extra._internal.origin import origin_of
 from flax_extra._internal.output import is_main_process
 from flax_extra._internal.whole_set import WholeSet
 from flax_extra.data import check_iterable
 from flax_extra.evaluation._runner import BatchRunner, joined, placement_for
 from flax_extra.precision import Policy, as_policy
 from flax_extra.sharding import STRATEGIES, Peers, recorded_splits
+from flax_extra.stage import preemption_requested
 from flax_extra.state import Checkpoint, Layout
 from flax_extra.step import (
     SOWN_LOSS,
@@ -127,12 +127,10 @@ class EvalLoop:
                 f"an EvalLoop takes a Checkpoint, but got a {type(checkpoint).__name__}: "
                 "use .run(checkpoints) for several, and a reader's .read() for a stored one"
             )
-        # A stored checkpoint has no live loop, and is evaluated even if SIGTERM once caused it.
-        stop = origin_of(checkpoint).stop
-        is_stopping = stop is not None and (stop.agreed or checkpoint.is_preempted)
-        results = [] if is_stopping else self._results(checkpoint)
-        if stop is not None and (is_stopping or stop.agreed):
-            stop.has_cut_short = stop.agreed
+        if preemption_requested():
+            return self._preempted(checkpoint)
+        results = self._results(checkpoint)
+        if preemption_requested():  # The pass may have ended early.
             return self._preempted(checkpoint)
         metrics = self._metrics(results)
         self._names = list(metrics)
@@ -164,7 +162,7 @@ class EvalLoop:
             self._key,
             checkpoint.step,
             self._n_steps,
-            origin_of(checkpoint).stop,
+            is_preemptible=True,
         )
         return [result for _, result in results]
 

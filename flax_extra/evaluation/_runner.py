@@ -9,7 +9,6 @@ import numpy as np
 from flax_extra._internal.batch import Batch
 from flax_extra._runtime.compiled import shapes_of, warn_of_many_shapes
 from flax_extra._runtime.in_flight import InFlight
-from flax_extra._runtime.processes import StopRequest
 from flax_extra.data import Cursor
 from flax_extra.sharding import Peers, Placement, Splits
 from flax_extra.state import Layout
@@ -55,11 +54,12 @@ class BatchRunner:
         key: jax.Array,
         step: int,
         n_batches: int | None = None,
-        stop: StopRequest | None = None,
+        *,
+        is_preemptible: bool = False,
     ) -> Iterator[tuple[int, PyTree]]:
         """Yields each batch's number of rows, and its results on the host.
 
-        It ends with the data, after `n_batches`, or once the processes have agreed on `stop`.
+        It ends with the data, after `n_batches`, or, if it `is_preemptible`, on preemption.
         """
         placement = self._placement
         variables = {name: value for name, value in variables.items() if name != "losses"}
@@ -69,13 +69,19 @@ class BatchRunner:
         signature = shapes_of(shared), tuple(jax.tree.leaves(shardings))
         compiled = self._compiled.setdefault(signature, {})
         in_flight: InFlight[int] = InFlight()
-        cursor = Cursor(data, placement, wait_for_devices=in_flight.wait, stop=stop)
+        cursor = Cursor(
+            data,
+            placement,
+            wait_for_devices=in_flight.wait,
+            is_preemptible=is_preemptible,
+            drops_padding=True,
+        )
         last = sys.maxsize if n_batches is None else n_batches
         cursor.allow_reading_to(last)
         try:
             for number in range(1, last + 1):
                 fetched = cursor.take(number, may_restart=False)
-                if fetched is None or (stop is not None and stop.agreed):
+                if fetched is None or cursor.is_stopped:
                     break
                 batch = placement.put_batch(fetched.batch)
                 args = *shared, placement.put_scalar(np.uint32(number)), batch

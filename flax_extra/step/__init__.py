@@ -17,7 +17,7 @@ from flax_extra.step._contract import (
 )
 from flax_extra.step._default import DefaultStep
 from flax_extra.step._freezing import Frozen
-from flax_extra.step._modes import Modes, modes, switches
+from flax_extra.step._modes import Modes, init_for_training, modes, switches
 from flax_extra.step._objective import is_objective, objective
 from flax_extra.step._optimizer import update_optimizer
 from flax_extra.step._own import OwnStep
@@ -54,6 +54,7 @@ __all__ = [
     "check_metrics",
     "explained",
     "global_norm",
+    "init_for_training",
     "is_objective",
     "modes",
     "mutable_filter",

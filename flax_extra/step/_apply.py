@@ -16,7 +16,7 @@ from flax.traverse_util import flatten_dict
 from flax_extra.precision import Policy
 from flax_extra.random import into_collection
 from flax_extra.step._sown import watching_dropped_losses
-from flax_extra.typing import Apply, PyTree, Variables
+from flax_extra.typing import Apply, PyTree, Trainable, Variables
 
 
 class Forward:
@@ -28,6 +28,7 @@ class Forward:
         streams: The random streams, or `None` for the defaults.
         mutable: The collections that may change, or `None` in evaluation: then none may, and
             sown values are returned where `apply` can do that.
+        trainable: The parameters that train, if not all do.
     """
 
     def __init__(
@@ -36,6 +37,8 @@ class Forward:
         policy: Policy | None,
         streams: tuple[str, ...] | None,
         mutable: Filter | None = False,
+        *,
+        trainable: Trainable | None = None,
     ) -> None:
         if isinstance(apply, jax.stages.Wrapped):  # Under its own `jit` it cannot take `mutable`.
             apply = getattr(apply, "__wrapped__", apply)

@@ -27,11 +27,9 @@ class TaskStep(Protocol):
     Attributes:
         max_skips: How many non-finite steps in a row may be skipped, or 0 for the optimizer to say.
         policy: The mixed precision, if any.
-        doubt: What `review` has warned of that may make the run diverge.
     """
 
     max_skips: int
-    doubt: str | None
     policy: Policy | None
 
     def initial_state(

@@ -1,6 +1,5 @@
 """The step of a `TrainTask`: differentiate the loss, and run the optimizer once."""
 
-import warnings
 from collections.abc import Callable
 
 import jax
@@ -15,7 +14,6 @@ from flax_extra.optimizer import (
     dynamic_loss_scale,
     find_loss_scale,
     is_loss_scaled,
-    singd_loss_averages,
 )
 from flax_extra.precision import as_policy
 from flax_extra.sharding import Placement
@@ -46,14 +44,15 @@ class DefaultStep:
     ) -> None:
         self._task, self._placement, self._in_loop = task, placement, in_loop
         self.policy = policy = as_policy(task.precision)
-        self._forward = Forward(task.apply, policy, streams.apply, mutable)
+        self._forward = Forward(
+            task.apply, policy, streams.apply, mutable, trainable=task.trainable
+        )
         needs_scale = policy is not None and policy.compute_dtype == jnp.float16
         if needs_scale and not is_loss_scaled(task.optimizer):
             self._optimizer = dynamic_loss_scale(task.optimizer)
         else:
             self._optimizer = optax.with_extra_args_support(task.optimizer)
         self.max_skips = task.skip_non_finite
-        self.doubt: str | None = None
 
     def initial_state(
         self, variables: Variables, inputs: tuple[PyTree, ...] | None, key: jax.Array
@@ -73,12 +72,6 @@ class DefaultStep:
         _optimizer.refuse_unfit(state.optimizer_state)
         check_average_is_outermost(state.optimizer_state)
         _optimizer.warn_if_complex_weights_climb(self._optimizer, state.params)
-        if self._task.reduction == "sum" and singd_loss_averages(state.optimizer_state) - {None}:
-            self.doubt = (
-                'the task has reduction="sum", but SINGD takes the loss for a mean, and so '
-                "overestimates the curvature: give it loss_average=None"
-            )
-            warnings.warn(self.doubt, stacklevel=2)
 
     def __call__(
         self,

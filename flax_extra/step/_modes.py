@@ -42,6 +42,11 @@ def modes(model: Any) -> Modes:
     )
 
 
+def init_for_training(init: Init) -> Init:
+    """Returns a model's `init` as a loop calls it."""
+    return init
+
+
 def switches(names: Collection[str], *, training: bool) -> dict[str, bool]:
     """Returns a value for each of `names` that is a switch between the modes."""
     return {name: value == training for name, value in _SWITCHES.items() if name in names}

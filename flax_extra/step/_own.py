@@ -20,7 +20,6 @@ class OwnStep:
     """A `TaskStep`."""
 
     max_skips = 0
-    doubt: str | None = None
     policy: Policy | None = None
 
     def __init__(self, task: StepTask, placement: Placement) -> None:

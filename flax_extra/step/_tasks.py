@@ -1,9 +1,8 @@
 """What to train."""
 
-import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Self, TypeVar, get_args
+from typing import get_args
 
 import optax
 
@@ -16,8 +15,6 @@ from flax_extra.step._apply import check_function
 from flax_extra.step._freezing import check_trainable
 from flax_extra.step._scores import check_metrics
 from flax_extra.typing import Apply, Data, Loss, Metric, Params, Reduction, Step, Trainable
-
-Task = TypeVar("Task")
 
 _LOOP_METRICS = (
     "seconds_per_step",
@@ -83,10 +80,6 @@ class TrainTask:
     def __repr__(self) -> str:
         return describe_call(self)
 
-    def with_data(self, data: Data) -> Self:
-        """Returns this task on other data."""
-        return _with_data(self, data)
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class StepTask:
@@ -118,18 +111,6 @@ class StepTask:
 
     def __repr__(self) -> str:
         return describe_call(self)
-
-    def with_data(self, data: Data) -> Self:
-        """Returns this task on other data."""
-        return _with_data(self, data)
-
-
-def _with_data(task: Task, data: Data) -> Task:
-    """Copies, since a subclass may have an `__init__` of its own."""
-    check_iterable(data)
-    other = copy.copy(task)
-    object.__setattr__(other, "data", data)
-    return other
 
 
 def check_metric_names(names: Iterable[str]) -> None:

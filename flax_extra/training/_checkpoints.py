@@ -39,6 +39,7 @@ class Checkpoints:
         self._runner, self._cursor, self._stopper, self._replays = runner, cursor, stopper, replays
         self._script, self._layout, self._donates = script, layout, donates
         self.loan = Loan()
+        self.is_delivered = False
 
     def go_on_from(self, checkpoint: Checkpoint, arrays: Arrays) -> None:
         """Loads `arrays`, which are those of `checkpoint`, into the runner."""
@@ -98,7 +99,7 @@ class Checkpoints:
     ) -> Checkpoint:
         runner, whole = self._runner, arrays.as_checkpoint(summary.step)
         data_state = self._cursor.data_state()
-        is_preempted = self._stopper.is_delivered = self._stopper.agreed
+        is_preempted = self.is_delivered = self._stopper.agreed
         loop_state = self._script.loop_state._replace(
             is_due=is_due,
             totals=None if is_due else runner.tally.totals,

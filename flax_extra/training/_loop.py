@@ -295,6 +295,8 @@ class TrainLoop:
         first: Fetched | None = None
         if self._look_ahead or (callable(source.target) and input_sample is None):
             first = self._cursor.sample(step + 1)
+            if first is None and self._stopper.agreed:  # Nothing has been trained, or is lost.
+                self._stopper.exit()
             if first is None and step == 0:
                 raise ValueError(
                     "the data is empty: it gave no batch. A generator that was used up must be "
@@ -348,10 +350,11 @@ class TrainLoop:
     def _advance(self, due: int) -> Checkpoint | None:
         """Trains up to step `due`. Returns `None` at the end, or exits after SIGTERM."""
         stopper, checkpoint = self._stopper, None
-        if not stopper.is_delivered:
+        is_delivered = stopper.agreed and self._checkpoints.is_delivered
+        if not is_delivered:
             with stopper.holding_interrupts(), explaining_exhaustion(no_room(self._donates)):
                 checkpoint = self._unfinished_checkpoint() or self._next_checkpoint(due)
-        if checkpoint is None and (stopper.is_delivered or stopper.requested):
+        if checkpoint is None and (is_delivered or stopper.requested):
             stopper.exit()
         return checkpoint
 
@@ -359,7 +362,7 @@ class TrainLoop:
         """Hands out the previous checkpoint again, if its stages are not done with it."""
         is_resuming, self._is_resuming = self._is_resuming, False
         stored, again = self._checkpoints.previous, self._checkpoints.again
-        if self._stopper.has_cut_short:  # The stages ahead of that one saw no preemption.
+        if self._stopper.has_told_a_stage:  # The stages ahead of that one saw no preemption.
             return again(self._n_steps, Origin(), is_last=True, is_due=True)
         if not (is_resuming and (stored.is_preempted or has_stopped_early(stored))):
             return None

@@ -59,7 +59,7 @@ class Runner:
         self._shapes, self._replay = blueprint.shapes, replay
         self._program = Program(step, blueprint, key, capacity, may_pack=not lends_arrays)
         self._placement, self._capacity = blueprint.placement, capacity
-        self._max_skips, self._doubt = step.max_skips, step.doubt
+        self._max_skips = step.max_skips
         self._steps: dict[Hashable, CompiledStep] = {}  # By keys that are quick to make.
         self._in_flight, self._on_step = in_flight, on_step
         # Processes must notice a fault at the same step, so they cannot go by their clocks.
@@ -244,9 +244,8 @@ class Runner:
         description = fault.description or self._describe_bad_parameters(fault.step)
         self.watch.fault = fault = fault._replace(description=description)
         self.unload()  # Nothing can go on from this state, and a diagnosis needs the room.
-        doubt = f" Note that {self._doubt}." if self._doubt else ""
         raise DivergenceError(
-            f"{description}.{doubt} To find the rows and the line that caused it, catch this "
+            f"{description}. To find the rows and the line that caused it, catch this "
             "error and print(error.diagnose()). To pass over a few bad batches, use "
             "TrainTask(skip_non_finite=n); if the loss had been growing, lower the learning rate",
             fault.step,

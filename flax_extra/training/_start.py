@@ -14,7 +14,7 @@ from flax_extra.precision import allowing_fused_attention
 from flax_extra.random import into_collection
 from flax_extra.sharding import Placement, Splits, recorded_splits
 from flax_extra.state import Checkpoint
-from flax_extra.step import Streams, TaskStep, explained, strongly_typed
+from flax_extra.step import Streams, TaskStep, explained, init_for_training, strongly_typed
 from flax_extra.training._blueprint import Arrays, Blueprint
 from flax_extra.typing import Init, PyTree, Variables
 
@@ -85,7 +85,7 @@ class Starter:
             target is None or (callable(target) and inputs is None)
         ):
             target, recorded = source.checkpoint.variables, recorded_splits(source.checkpoint)
-        self._init = target if callable(target) else None
+        self._init = init_for_training(target) if callable(target) else None
         self._given: Variables = {} if target is None or callable(target) else target
         self._build = jax.jit(self._initial_arrays, inline=True)  # It keeps the trace for later.
         given = _abstract(self._given)

@@ -1,5 +1,7 @@
 """The numbers that the loop computes, against a hand-written loop."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -120,7 +122,11 @@ def test_one_compilation_for_each_batch_shape(devices, strategy, caplog):
     options = {"devices": devices, "strategy": strategy, "n_steps": 9, "stdout": False}
     with jax.log_compiles():
         list(TrainLoop(LINEAR.init, task, KEY, **options))
-        list(TrainLoop(LINEAR.init, task.with_data([b]), jax.random.key(1), **options))
+        list(
+            TrainLoop(
+                LINEAR.init, dataclasses.replace(task, data=[b]), jax.random.key(1), **options
+            )
+        )
     assert caplog.text.count("Finished XLA compilation of jit(_train_step)") == 2
 
 
