@@ -4,20 +4,31 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeAlias
 
 import jax
 import optax
 
-from flax_extra._internal.eval_weights import evaluation_params
-from flax_extra._internal.origin import Origin
+from flax_extra._internal.eval_weights import (
+    evaluation_variables,
+    has_eval_weights,
+    weights_checksum,
+)
 from flax_extra._internal.output import html_table
 from flax_extra._internal.trees import without
 from flax_extra.typing import Params, PyTree, Strategy, Variables
 
-__all__ = ["Checkpoint", "Layout", "Progress", "TrainState"]
+__all__ = ["Checkpoint", "Interval", "Layout", "Progress", "Repeat", "TrainState"]
 
 _ARRAY_FIELDS = frozenset({"model_params", "model_state", "optimizer_state"})
+
+Repeat: TypeAlias = Literal["unfinished", "stopped", "ended"]
+"""Why a loop yields a step that the stages have seen before.
+
+- `"unfinished"`: preemption may have kept a stage from its work on this step.
+- `"stopped"`: the run has resumed from a checkpoint with `should_stop`, so that it can stop again.
+- `"ended"`: no further step could be trained, so this one has turned out to be the last.
+"""
 
 
 class TrainState(NamedTuple):
@@ -57,6 +68,22 @@ class Layout(NamedTuple):
         return f"Layout(devices={where}, strategy={self.strategy!r}, axis_name={self.axis_name!r})"
 
 
+class Interval(NamedTuple):
+    """What a loop did since its previous checkpoint.
+
+    Attributes:
+        previous_step: The step of the previous checkpoint that an undisturbed run has too.
+        n_examples: The examples, over all processes. `None` for a step trained before a resume.
+        n_terms: The sum of the loss's weights, if it returns `(mean, weight)`.
+        data_wait_time: The seconds of `elapsed_time` in which training waited for the data.
+    """
+
+    previous_step: int | None = None
+    n_examples: int | None = None
+    n_terms: float | None = None
+    data_wait_time: float | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
     """A run as it stands after one step.
@@ -77,11 +104,22 @@ class Checkpoint:
         run_id: Names the run. A resumed loop keeps it, and a fresh loop draws a new one.
         data_state: Where the training data stands after `step`: JSON values and bytes.
         stage_state: JSON values that a stage adds ahead of the writer, and finds again on the
-            checkpoints of a resumed loop.
+            checkpoints of a resumed loop. `StatefulStage` looks after them.
         n_steps: The step at which the loop will stop, where it is known. It is not stored.
         layout: The devices and strategy of the loop. It is not stored.
         epoch: The pass over the data that `step` belongs to, from 0.
-        is_preempted: Whether SIGTERM caused this checkpoint, or cut its evaluation short.
+        is_preempted: Whether preemption caused this checkpoint, or made a stage give up on it.
+        should_stop: Whether a stage has decided that the run is over. It is False from the loop.
+        n_examples: The examples trained on since the run began, over all processes, if known.
+        n_terms: The sum of the loss's weights since the run began, such as tokens, if known.
+        interval: The work since the previous checkpoint. It is not stored.
+        repeat: Why this step is yielded again, or `None` for a new step. It is not stored.
+        is_saved: Whether a `CheckpointFileWriter` has taken this checkpoint from its loop, so that
+            it is too late to change `stage_state`. It is not stored.
+        loop_state: JSON values that only a resumed loop reads.
+        frozen_paths: The "/"-joined paths in `model_params` that do not train.
+        params_checksum: Of the weights that the optimizer produced, where it keeps others to
+            evaluate. It tells a copy of `model_params` from an edit.
     """
 
     step: int
@@ -100,25 +138,29 @@ class Checkpoint:
     layout: Layout | None = field(default=None, repr=False)
     epoch: int = 0
     is_preempted: bool = False
-    _origin: Origin = field(default_factory=Origin, repr=False)
-
-    def __post_init__(self) -> None:
-        # Replaced weights must not be kept alive by the record of which ones were trained.
-        if self._origin.trained_leaves and not self._origin.has_trained(vars(self)["model_params"]):
-            object.__setattr__(
-                self, "_origin", dataclasses.replace(self._origin, trained_leaves=())
-            )
+    should_stop: bool = False
+    n_examples: int | None = None
+    n_terms: float | None = None
+    interval: Interval | None = None
+    repeat: Repeat | None = None
+    is_saved: bool = False
+    loop_state: Mapping[str, PyTree] = field(default_factory=dict)
+    frozen_paths: frozenset[str] = frozenset()
+    params_checksum: int | None = None
 
     if not TYPE_CHECKING:  # A type checker would take any misspelt attribute for a valid one.
 
         def __getattribute__(self, name: str) -> object:
-            if name in _ARRAY_FIELDS and (loan := self._origin.loan) and loan.has_ended:
+            value = object.__getattribute__(self, name)
+            # JAX's own error would come later, and would not say why the array is gone.
+            is_loops = name in _ARRAY_FIELDS and self.layout is not None
+            if is_loops and any(map(_is_deleted, jax.tree.leaves(value))):
                 raise ValueError(
-                    f"{name} of step {self.step} was donated to the next training step, because "
-                    "the loop has donate_checkpoints=True: use a checkpoint before the loop goes "
-                    "on, copy what you need from it, or read the stored one"
+                    f"{name} of step {self.step} was donated, as it is to the next training step "
+                    "under donate_checkpoints=True: use a checkpoint before the loop goes on, "
+                    "copy what you need from it, or read the stored one"
                 )
-            return object.__getattribute__(self, name)
+            return value
 
     @property
     def variables(self) -> dict[str, Any]:
@@ -128,20 +170,26 @@ class Checkpoint:
     @property
     def trainable_params(self) -> Params:
         """The part of `model_params` that the task's `trainable` selects."""
-        return without(self.model_params, self._origin.frozen)
+        return without(self.model_params, self.frozen_paths)
+
+    @property
+    def is_edited(self) -> bool:
+        """Whether the weights have other values than those that `params_checksum` records."""
+        if self.params_checksum is None:
+            return False
+        return weights_checksum(self.trainable_params) != self.params_checksum
 
     @property
     def eval_variables(self) -> dict[str, Any]:
         """The weights to evaluate and to ship.
 
-        They are the moving average under `average_weights`, the evaluation point under optax's
-        schedule-free optimizers, and otherwise `variables`, as they also are once `model_params`
-        has been replaced.
+        They are the moving average under `average_weights`, with batch statistics of its own, the
+        evaluation point under optax's schedule-free optimizers, and otherwise `variables`. Copying
+        or moving `model_params` changes nothing, but edited weights are evaluated as they are.
         """
-        if not self._origin.has_trained(self.model_params):
+        if not has_eval_weights(self.optimizer_state) or self.is_edited:
             return self.variables
-        params = evaluation_params(self.optimizer_state, self.model_params)
-        return {"params": params, **self.model_state}
+        return evaluation_variables(self.optimizer_state, self.variables, self.trainable_params)
 
     @property
     def flat_metrics(self) -> dict[str, float]:
@@ -150,7 +198,15 @@ class Checkpoint:
         return {f"{group}/{name}": x for group, values in groups for name, x in values.items()}
 
     def replace(self, **changes: Any) -> Self:
-        """Returns a copy with the given fields changed."""
+        """Returns a copy with the given fields changed.
+
+        Raises:
+            ValueError: If the writer has saved the checkpoint, and would miss a new `stage_state`.
+        """
+        if not _ARRAY_FIELDS.isdisjoint(changes):  # That is no longer what was saved.
+            changes.setdefault("is_saved", False)
+        if "stage_state" in changes and changes.get("is_saved", self.is_saved):
+            _refuse_late_state(self.stage_state, changes["stage_state"])
         return dataclasses.replace(self, **changes)
 
     def with_metrics(self, group: str, values: Mapping[str, Any]) -> Self:
@@ -172,7 +228,8 @@ class Checkpoint:
         )
 
     def __repr__(self) -> str:
-        flags = "".join(f", {n}=True" for n in ("is_last", "is_preempted") if getattr(self, n))
+        names = ("is_last", "is_preempted", "should_stop")
+        flags = "".join(f", {name}=True" for name in names if getattr(self, name))
         metrics = ", ".join(f"{name!r}: {x:.4g}" for name, x in self.flat_metrics.items())
         return f"Checkpoint(step={self.step}, epoch={self.epoch}{flags}, metrics={{{metrics}}})"
 
@@ -204,6 +261,21 @@ class Progress:
     fold: int | None = None
     repeat: int | None = None
     n_steps: int | None = None
+
+
+def _is_deleted(leaf: object) -> bool:
+    is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+    return is_concrete and leaf.is_deleted()  # type: ignore[attr-defined]
+
+
+def _refuse_late_state(saved: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    for key, value in new.items():
+        if key not in saved or saved[key] is not value:
+            raise ValueError(
+                f"a stage sets stage_state[{key!r}] after the checkpoint writer, so a resumed run "
+                "would have lost it: put that stage ahead of the CheckpointFileWriter. If the "
+                "state need not be stored, give the stage checkpoint.replace(is_saved=False)"
+            )
 
 
 def _size(tree: PyTree) -> str:

@@ -1,59 +1,140 @@
-"""Finds the weights that an optimizer's state says to evaluate.
+"""Finds the weights that an optimizer's state says to evaluate, and tells edited ones from them.
 
 States are recognised by their class's name, which a stored checkpoint keeps without the class.
 """
 
 import contextlib
-import warnings
+import zlib
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from flax_extra._internal.trees import by_name, with_leaves
-from flax_extra.typing import Params
+from flax_extra.typing import Params, PyTree, Variables
 
-# For each kind of state, the field that has the structure of the parameters.
-_WEIGHTS_FIELD = {"AverageWeightsState": "average", "ScheduleFreeState": "z"}
+_AVERAGE, _SCHEDULE_FREE = "AverageWeightsState", "ScheduleFreeState"
 
 
-def evaluation_params(optimizer_state: optax.OptState, params: Params) -> Params:
-    """Returns `params`, with each leaf that the optimizer evaluates elsewhere replaced."""
-    states = list(filter(_holds_weights, jax.tree.leaves(optimizer_state, is_leaf=_holds_weights)))
-    if not states:
-        return params
-    trained = by_name(params)
+def has_eval_weights(optimizer_state: optax.OptState) -> bool:
+    """Whether the optimizer evaluates other weights than it trains."""
+    return bool(_states(optimizer_state))
+
+
+def evaluation_variables(
+    optimizer_state: optax.OptState, variables: Variables, trainable: Params
+) -> dict[str, PyTree]:
+    """Returns `variables`, with all that the optimizer evaluates elsewhere replaced."""
+    trained = by_name(trainable)
     found: dict[str, jax.Array] = {}
-    for state in states:
-        kind = type(state).__name__
-        # Under `optax.partition`, or with frozen leaves, a state covers only some parameters.
-        held = by_name(getattr(state, _WEIGHTS_FIELD[kind]))
-        if any(
-            name not in trained or x.shape != np.shape(trained[name]) for name, x in held.items()
-        ):
-            warnings.warn(
-                f"the optimizer's {kind} does not have the paths and shapes of the model's "
-                "parameters, so eval_variables holds the training weights: give that optimizer the "
-                "parameters as they are, or choose among them with optax.partition",
-                stacklevel=3,
+    statistics: Variables = {}
+    with _outside_any_mesh():
+        for state in _states(optimizer_state):
+            if type(state).__name__ == _AVERAGE:
+                found |= _by_parameter(state.average, trained)
+                # The stored state of an earlier release has no such field.
+                statistics = getattr(state, "statistics", None) or {}
+            else:
+                z = _by_parameter(state.z, trained)
+                own = {name: trained[name] for name in z}
+                found |= optax.contrib.schedule_free_eval_params(state._replace(z=z), own)
+        for name, leaf in found.items():
+            if leaf.dtype != trained[name].dtype:
+                found[name] = leaf.astype(trained[name].dtype)
+    return {**variables, **statistics, "params": with_leaves(variables["params"], found)}
+
+
+def restarted(optimizer_state: optax.OptState, trainable: Params) -> optax.OptState:
+    """Returns a state that has forgotten all weights from before these, and nothing else."""
+    trained = by_name(trainable)
+
+    def as_held(old: Params) -> Params:
+        if _is_flattened(old, trained):
+            return jnp.concatenate([jnp.ravel(leaf) for leaf in trained.values()])
+        return with_leaves(old, trained)
+
+    def restart(state: PyTree) -> PyTree:
+        if type(state).__name__ == _SCHEDULE_FREE:
+            return state._replace(z=as_held(state.z))
+        if type(state).__name__ == _AVERAGE:
+            return state._replace(
+                n_averaged=np.int32(0),
+                average=as_held(state.average),
+                inner_state=restarted(state.inner_state, trainable),
             )
-            return params
-        if kind == "ScheduleFreeState":
-            own = {name: trained[name] for name in held}
-            with _outside_any_mesh():
-                held = optax.contrib.schedule_free_eval_params(state._replace(z=held), own)
-        found |= held
-    if others := {name: x for name, x in found.items() if x.dtype != trained[name].dtype}:
-        with _outside_any_mesh():
-            found |= {name: x.astype(trained[name].dtype) for name, x in others.items()}
-    return with_leaves(params, found)
+        return state
+
+    with _outside_any_mesh():
+        return jax.tree.map(restart, optimizer_state, is_leaf=_holds_weights)
+
+
+def weights_checksum(params: Params) -> int:
+    """Returns a number that depends on the values alone, wherever and however they are held."""
+    named = by_name(params)
+    with _outside_any_mesh():
+        sums = {name: _hash_sum(_local(leaf)) for name, leaf in named.items()}
+    described = [(name, np.shape(named[name]), int(sums[name])) for name in sorted(named)]
+    return zlib.crc32(ascii(described).encode())
+
+
+@jax.jit
+def _hash_sum(leaf: jax.Array) -> jax.Array:
+    """Adds up a hash of each value and its place. Integers add exactly, in any sharding."""
+    if jnp.issubdtype(leaf.dtype, jnp.complexfloating):
+        leaf = jnp.stack([leaf.real, leaf.imag])
+    bits = jax.lax.bitcast_convert_type(leaf.astype(jnp.float32), jnp.uint32)
+    place = jnp.zeros((), jnp.uint32)
+    for axis, size in enumerate(bits.shape):
+        place = place * np.uint32(size) + jax.lax.broadcasted_iota(jnp.uint32, bits.shape, axis)
+    # Odd multipliers and shifts spread every bit, so that two changes do not cancel.
+    mixed = bits + place * np.uint32(0x9E3779B9)
+    mixed = (mixed ^ (mixed >> 16)) * np.uint32(0x85EBCA6B)
+    mixed = (mixed ^ (mixed >> 13)) * np.uint32(0xC2B2AE35)
+    return jnp.sum(mixed ^ (mixed >> 16), dtype=jnp.uint32)
+
+
+def _local(leaf: jax.Array) -> jax.Array:
+    """One copy of a replicated array is enough, and needs no other process."""
+    if isinstance(leaf, jax.Array) and leaf.is_fully_replicated:
+        return leaf.addressable_data(0)
+    return leaf
+
+
+def _by_parameter(held: Params, trained: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """Names the weights in a state, which under `optax.partition` covers only some parameters."""
+    if _is_flattened(held, trained):
+        ends = np.cumsum([np.size(leaf) for leaf in trained.values()])
+        parts = zip(trained.items(), jnp.split(held, ends[:-1]), strict=True)
+        return {name: part.reshape(np.shape(leaf)) for (name, leaf), part in parts}
+    named = by_name(held)
+    for name, leaf in named.items():
+        if name not in trained or leaf.shape != np.shape(trained[name]):
+            raise ValueError(
+                f"the optimizer keeps weights to evaluate of shape {leaf.shape} at {name!r}, and "
+                "the model has no such parameter: give that optimizer the parameters as they are, "
+                "or evaluate the training weights, with checkpoint.replace(optimizer_state=None)"
+            )
+    return named
+
+
+def _is_flattened(held: Params, trained: dict[str, jax.Array]) -> bool:
+    """`optax.flatten` gives its optimizer all the parameters as one vector."""
+    n_values = sum(np.size(leaf) for leaf in trained.values())
+    return getattr(held, "shape", None) == (n_values,)
 
 
 def _outside_any_mesh() -> contextlib.AbstractContextManager[object]:
     """A mesh in scope refuses arrays of another, such as the loop's copy of it with Auto axes."""
-    is_set = not jax.sharding.get_abstract_mesh().empty
-    return jax.set_mesh(None) if is_set else contextlib.nullcontext()
+    if jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    return jax.set_mesh(None)
+
+
+def _states(optimizer_state: optax.OptState) -> list[PyTree]:
+    nodes = jax.tree.leaves(optimizer_state, is_leaf=_holds_weights)
+    return [node for node in nodes if _holds_weights(node)]
 
 
 def _holds_weights(node: object) -> bool:
-    return type(node).__name__ in _WEIGHTS_FIELD
+    return type(node).__name__ in (_AVERAGE, _SCHEDULE_FREE)

@@ -11,7 +11,6 @@ from typing import Self
 from flax_extra import combinator as cb
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.json_values import Json
-from flax_extra._internal.origin import origin_of
 from flax_extra._internal.output import short_name
 from flax_extra._runtime.processes import on_first
 from flax_extra.checkpoint._retention import span_of
@@ -58,10 +57,13 @@ class Every(AbstractContextManager["Every"]):
             )
         # Added first, because the stage is often the writer that has to store it.
         state = {**checkpoint.stage_state, **self._inner_state, self._key: asdict(self._phase)}
-        checkpoint = checkpoint.replace(stage_state=state)
-        # The loop repeats a step so that the stages can see it, an `EarlyStopping` above all.
-        is_repeat = origin_of(checkpoint).is_repeat
-        if not (is_due or is_repeat or checkpoint.is_last or checkpoint.is_preempted):
+        # Behind the writer the phase is not stored, and `_phase_of` makes up for that.
+        is_saved = checkpoint.is_saved
+        checkpoint = checkpoint.replace(stage_state=state, is_saved=False)
+        checkpoint = checkpoint.replace(is_saved=is_saved)
+        is_final = checkpoint.is_last or checkpoint.is_preempted or checkpoint.should_stop
+        # The stage that stopped the run may be this one.
+        if not (is_due or is_final or checkpoint.repeat == "stopped"):
             return checkpoint
         result: Checkpoint = self._run(checkpoint)
         # A writer further on must find the stage's own state at the steps that it skips too.
@@ -105,7 +107,8 @@ class Every(AbstractContextManager["Every"]):
         if (stored := checkpoint.stage_state.get(self._key)) is not None:
             return _Phase(**stored)
         # Behind the writer nothing is stored, but the previous checkpoint's span has had its turn.
-        if (previous := origin_of(checkpoint).previous_step) is None:
+        previous = checkpoint.interval.previous_step if checkpoint.interval else None
+        if previous is None:
             previous = checkpoint.step - checkpoint.n_completed_steps
         return _Phase(previous if self._steps and 0 < previous < checkpoint.step else None)
 
@@ -123,8 +126,9 @@ class Every(AbstractContextManager["Every"]):
 def every(stage: Stage, *, steps: int | None = None, seconds: float | None = None) -> Every:
     """Runs a stage at the first checkpoint, once in each span of steps or seconds, and at the last.
 
-    A preempted checkpoint always reaches the stage, and does not use up its span's turn. The rhythm
-    holds across a resume, and all processes decide alike.
+    A checkpoint with `should_stop` counts as a last one. A preempted one always reaches the stage,
+    and does not use up its span's turn. The rhythm holds across a resume, and all processes decide
+    alike.
 
     Args:
         stage: The stage, or a combinator of several.

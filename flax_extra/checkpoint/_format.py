@@ -1,8 +1,6 @@
-"""The folder of one step, as docs/checkpoint-format.md describes it. It reads formats 1 and 2."""
+"""The folder of one step, as docs/checkpoint-format.md describes it. It reads every format."""
 
 import contextlib
-import functools
-import itertools
 import json
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -14,47 +12,36 @@ from jax.sharding import Sharding
 
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.json_values import Arrays, Json, Location, Reference, from_json, to_json
-from flax_extra._internal.origin import Origin, origin_of, with_origin
 from flax_extra._internal.trees import plain
 from flax_extra.checkpoint import _folder, _integrity, _orbax
 from flax_extra.checkpoint._integrity import Damage, DamagedCheckpointError
 from flax_extra.checkpoint._structure import TREE_FIELDS, all_leaves
+from flax_extra.checkpoint._upgrade import upgraded
 from flax_extra.state import Checkpoint
 
-FORMAT = 2
+FORMAT = 3
 DOCUMENT = "checkpoint.json"
 ARRAYS = "arrays"
 
 _SUMMARY_FIELDS = (
     *("run_id", "loss", "n_completed_steps", "elapsed_time", "is_last", "metrics"),
-    *("epoch", "is_preempted"),
+    *("epoch", "is_preempted", "should_stop", "n_examples", "n_terms"),
 )
-_STATE_FIELDS = ("data_state", "stage_state")
-_NOT_IN_FORMAT_1: Mapping[str, Json] = {
-    "epoch": 0,
-    "is_preempted": False,
-    "loop_state": {},
-    "optimizer_matches_params": False,
-    "frozen": [],
-    "bases": {},
-}
+_STATE_FIELDS = ("data_state", "stage_state", "loop_state", "params_checksum")
 _VERSION = re.compile(rb'\s*\{\s*"format"\s*:\s*(\d{1,9})')
 
 
 def encode(checkpoint: Checkpoint, arrays: Arrays) -> dict[str, Json]:
     """Returns the content of checkpoint.json, and adds the arrays that it refers to to `arrays`."""
-    origin = origin_of(checkpoint)
     document: dict[str, Json] = {
         "format": FORMAT,
         "step": whole_number("step", checkpoint.step, minimum=0),
-        "optimizer_matches_params": origin.has_trained(checkpoint.model_params),
-        "frozen": sorted(origin.frozen),
+        "frozen": sorted(checkpoint.frozen_paths),
         "bases": {},
     }
     try:
         for field in (*_SUMMARY_FIELDS, *_STATE_FIELDS):
             document[field] = to_json(getattr(checkpoint, field), (field,))
-        document["loop_state"] = to_json(origin.loop_state, ("loop_state",))
         for field in TREE_FIELDS:
             document[field] = to_json(plain(getattr(checkpoint, field)), (field,), arrays)
     except RecursionError:
@@ -93,8 +80,9 @@ class StoredStep:
     def open(cls, folder: Path) -> "StoredStep":
         """Reads checkpoint.json, or raises `DamagedCheckpointError`."""
         with _reporting_damage(folder):
-            document = {**_NOT_IN_FORMAT_1, **_verified_document(folder)}
+            document = _verified_document(folder)
             with _decoding():
+                document = upgraded(document)
                 if document["step"] != _folder.step_of(folder):
                     raise Damage(f"it holds step {document['step']}")
                 fields = {field: from_json(document[field]) for field in _SUMMARY_FIELDS}
@@ -150,11 +138,7 @@ class StoredStep:
         document = self._document
         with _reporting_damage(self.folder), _decoding():
             fields = {key: from_json(document[key], load) for key in (*_STATE_FIELDS, *TREE_FIELDS)}
-            origin = Origin(
-                frozen=frozenset(document["frozen"]), loop_state=from_json(document["loop_state"])
-            )
-            trained = document["optimizer_matches_params"]
-            return with_origin(self.summary.replace(**fields), origin, trained=trained)
+            return self.summary.replace(**fields, frozen_paths=frozenset(document["frozen"]))
 
 
 def try_open(folder: Path) -> StoredStep | None:
@@ -192,20 +176,10 @@ def _verified_document(folder: Path) -> dict[str, Json]:
 
 
 def _require_known_version(folder: Path) -> None:
-    content = functools.partial(_integrity.blocks, folder / DOCUMENT)
-    start = next(content(), b"")
-    if not (found := _VERSION.match(start)) or (version := int(found[1])) <= FORMAT:
-        return
-    # It may be a known version with one bit flipped, which the checksum can tell.
-    for known in range(1, FORMAT + 1):
-        if (version ^ known).bit_count() == 1:
-            mended = b"%b%d%b" % (start[: found.start(1)], known, start[found.end() :])
-            rest = itertools.islice(content(), 1, None)
-            checksum = _integrity.checksum(itertools.chain([mended], rest))
-            with contextlib.suppress(Damage):
-                if checksum == _integrity.read_checksums(folder).get(DOCUMENT):
-                    return
-    raise _newer_format(folder, version)
+    start = next(_integrity.blocks(folder / DOCUMENT), b"")
+    found = _VERSION.match(start)
+    if found and int(found[1]) > FORMAT:
+        raise _newer_format(folder, int(found[1]))
 
 
 @contextlib.contextmanager

@@ -12,7 +12,6 @@ from pathlib import Path
 import jax
 
 from flax_extra._internal.json_values import Arrays, Location
-from flax_extra._internal.origin import origin_of
 from flax_extra._internal.trees import by_name
 from flax_extra._runtime.processes import on_every
 from flax_extra.checkpoint import _commit, _folder, _format, _integrity, _shards
@@ -25,7 +24,7 @@ _stored = weakref.WeakValueDictionary()
 
 def frozen_arrays(checkpoint: Checkpoint, arrays: Arrays) -> Arrays:
     """Returns those of a checkpoint's arrays that do not train."""
-    if not (names := origin_of(checkpoint).frozen):
+    if not (names := checkpoint.frozen_paths):
         return {}
     ids = {id(leaf) for name, leaf in by_name(checkpoint.model_params).items() if name in names}
     return {at: x for at, x in arrays.items() if at[0] == "model_params" and id(x) in ids}

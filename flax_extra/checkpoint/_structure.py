@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flax_extra._internal.origin import origin_of, with_origin
 from flax_extra._internal.trees import KeyPath, leaves, path_name
 from flax_extra.state import Checkpoint
 from flax_extra.typing import PyTree
@@ -27,8 +26,7 @@ def conform(stored: Checkpoint, template: Checkpoint) -> Checkpoint:
     found, wanted = all_leaves(stored), all_leaves(template)
     structure = jax.tree.structure([getattr(template, field) for field in TREE_FIELDS])
     trees = jax.tree.unflatten(structure, [_like(found[at], leaf) for at, leaf in wanted.items()])
-    fitted, origin = stored.replace(**dict(zip(TREE_FIELDS, trees, strict=True))), origin_of(stored)
-    return with_origin(fitted, origin, trained=origin.has_trained(stored.model_params))
+    return stored.replace(**dict(zip(TREE_FIELDS, trees, strict=True)))
 
 
 def require_fit(stored: Checkpoint, template: Checkpoint) -> None:

@@ -11,7 +11,6 @@ from typing import Self
 
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.files import local_folder
-from flax_extra._internal.origin import origin_of
 from flax_extra._runtime.processes import on_first
 from flax_extra.checkpoint import _commit, _folder, _format, _frozen, _lock, _orbax, _retention
 from flax_extra.checkpoint._integrity import DamagedCheckpointError
@@ -109,14 +108,15 @@ class Writer(ABC):
             return self._begin(step, displaced).name, bool(displaced)
 
         self._wait()
-        if origin_of(checkpoint).is_repeat and on_first(lambda: self._has(checkpoint)):
+        if checkpoint.repeat and on_first(lambda: self._has(checkpoint)):
             return
         name, displaces = on_first(begin)
         folder = self._series / name
         save = Save(root, folder, step, lambda: self._publish(folder, displaced))
         save.prepare(checkpoint)
         # The last save has no training to overlap, and a warning belongs on the user's thread.
-        if self._thread and not (checkpoint.is_last or checkpoint.is_preempted or displaces):
+        is_final = checkpoint.is_last or checkpoint.is_preempted or checkpoint.should_stop
+        if self._thread and not (is_final or displaces):
             save.finish_on(self._thread)
             self._pending = save
         else:
@@ -124,8 +124,14 @@ class Writer(ABC):
             self._remove_unused_bases(save)
 
     def _has(self, checkpoint: Checkpoint) -> bool:
-        same = (f for f in _folder.steps(self._series) if _folder.step_of(f) == checkpoint.step)
-        return any(s.run_id == checkpoint.run_id for s in filter(None, map(_format.summary, same)))
+        """Whether a repeated step is stored already, with nothing in it to bring up to date."""
+        for folder in _folder.steps(self._series):
+            stored = _format.summary(folder) if _folder.step_of(folder) == checkpoint.step else None
+            if stored is None or stored.run_id != checkpoint.run_id:
+                continue
+            if checkpoint.repeat != "unfinished" or stored.is_preempted == checkpoint.is_preempted:
+                return True
+        return False
 
     def _displaced_by(self, checkpoint: Checkpoint) -> list[Path]:
         """Returns the steps that a reader must not find beside `checkpoint`."""
@@ -237,7 +243,9 @@ class CheckpointFileWriter(Writer):
             ValueError: If a parameter is not finite, or a value cannot be stored.
         """
         self._save(checkpoint)
-        return checkpoint
+        if checkpoint.interval is None:  # It comes from no loop, so no stages are under way.
+            return checkpoint
+        return checkpoint.replace(is_saved=True)
 
     def __repr__(self) -> str:
         spans = f", keep_every={self._keep_every}" if self._keep_every else ""

@@ -4,8 +4,9 @@ import math
 from typing import Literal, NamedTuple
 
 from flax_extra._internal.checks import one_of, whole_number
-from flax_extra._internal.origin import STOPPED
+from flax_extra.stage import StatefulStage
 from flax_extra.state import Checkpoint
+from flax_extra.typing import PyTree
 
 
 class _Record(NamedTuple):
@@ -16,7 +17,7 @@ class _Record(NamedTuple):
 
 
 class EarlyStopping:
-    """Sets `should_stop` once `patience` checkpoints in a row have brought no gain.
+    """Sets a checkpoint's `should_stop` once `patience` in a row have brought no gain.
 
     Put it after the stage that computes the metric and ahead of the checkpoint writer: its
     count is then saved with the run, and goes on after a resume. A preempted checkpoint is not
@@ -32,8 +33,8 @@ class EarlyStopping:
     Examples:
         >>> stopping = EarlyStopping("loss", mode="min", patience=2)
         >>> for step, loss in enumerate([0.9, 0.5, 0.6, 0.7, 0.1], start=1):
-        ...     _ = stopping(Checkpoint(step, metrics={"eval": {"loss": loss}}))
-        ...     if stopping.should_stop:
+        ...     checkpoint = stopping(Checkpoint(step, metrics={"eval": {"loss": loss}}))
+        ...     if checkpoint.should_stop:
         ...         break
         >>> step, stopping.best_step
         (4, 2)
@@ -57,14 +58,13 @@ class EarlyStopping:
         self._sign = 1 if mode == "max" else -1
         self._patience = whole_number("patience", patience, minimum=0)
         self._min_delta = min_delta
-        self._key = f"early_stopping/{mode}/{group}/{metric}/{float(min_delta)}"
-        self._run_id: str | None = None
-        self._record = _Record()
+        key = f"early_stopping/{mode}/{group}/{metric}/{float(min_delta)}"
+        self._stage = StatefulStage(self._update, key, _Record()._asdict())
 
     @property
     def should_stop(self) -> bool:
         """Whether the patience has run out. Leaving the loop is up to you."""
-        return self._record.n_without_gain >= max(self._patience, 1)
+        return self._has_run_out(self._record)
 
     @property
     def best_metric(self) -> float | None:
@@ -78,19 +78,7 @@ class EarlyStopping:
 
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
         """Counts the checkpoint, and returns it with the count in its `stage_state`."""
-        if checkpoint.run_id != self._run_id or checkpoint.step < self._record.step:
-            self._run_id = checkpoint.run_id
-            self._record = _Record(**checkpoint.stage_state.get(self._key, {}))
-        if not checkpoint.is_preempted:
-            value = float(checkpoint.metric(self._metric, self._group))
-            if checkpoint.step > self._record.step and not self.should_stop:
-                self._record = self._counted(value, int(checkpoint.step))
-        saved = {**checkpoint.stage_state, self._key: self._record._asdict()}
-        if self.should_stop:
-            saved[STOPPED + self._key] = True
-        else:
-            saved.pop(STOPPED + self._key, None)
-        return checkpoint.replace(stage_state=saved)
+        return self._stage(checkpoint)
 
     def __repr__(self) -> str:
         best, step, n_without_gain, _ = self._record
@@ -100,8 +88,26 @@ class EarlyStopping:
             f"{n_without_gain} of {self._patience} checkpoints without a gain>"
         )
 
-    def _counted(self, value: float, step: int) -> _Record:
-        best = self._record.best_metric
+    @property
+    def _record(self) -> _Record:
+        return _Record(**self._stage.state)
+
+    def _has_run_out(self, record: _Record) -> bool:
+        return record.n_without_gain >= max(self._patience, 1)
+
+    def _update(self, checkpoint: Checkpoint, state: PyTree) -> tuple[Checkpoint, PyTree]:
+        record = _Record(**state)
+        if not checkpoint.is_preempted:
+            value = float(checkpoint.metric(self._metric, self._group))
+            # A run of format 2 has no state from before the step that it resumes at.
+            if checkpoint.step > record.step and not self._has_run_out(record):
+                record = self._counted(record, value, int(checkpoint.step))
+        if self._has_run_out(record):
+            checkpoint = checkpoint.replace(should_stop=True)
+        return checkpoint, record._asdict()
+
+    def _counted(self, record: _Record, value: float, step: int) -> _Record:
+        best = record.best_metric
         if math.isfinite(value) and (best is None or self._sign * (value - best) > self._min_delta):
             return _Record(best_metric=value, best_step=step, step=step)
-        return self._record._replace(n_without_gain=self._record.n_without_gain + 1, step=step)
+        return record._replace(n_without_gain=record.n_without_gain + 1, step=step)

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 
 from flax_extra._internal.checks import optional_import
 from flax_extra._internal.files import replacing
-from flax_extra._internal.origin import STOPPED
 from flax_extra._internal.output import html_table, is_main_process
 from flax_extra.report._events import Event, EventT, metrics_of
 from flax_extra.report._history_file import (
@@ -49,16 +48,25 @@ class History:
 
     def __init__(self) -> None:
         self._table = _Table()
-        self._provisional: tuple[str, int] | None = None
+        self._latest: tuple[str, int] | None = None
+        self._is_latest_partial = False
 
     def __call__(self, event: EventT) -> EventT:
         """Adds a row, and returns its argument."""
         row = _row(event)
-        place = (event.run_id, event.step) if isinstance(event, Checkpoint) else None
-        if place is not None and place == self._provisional:
+        place = None
+        is_partial = False
+        if isinstance(event, Checkpoint):
+            place = (event.run_id, event.step)
+            is_partial = event.is_preempted
+        if place is not None and place == self._latest:
+            # A step that comes again keeps one row, the more complete one.
+            if is_partial and not self._is_latest_partial:
+                return event
             self._table.drop_last()
         self._table.append(row)
-        self._provisional = place if _may_come_again(event) else None
+        self._latest = place
+        self._is_latest_partial = is_partial
         return event
 
     @property
@@ -173,13 +181,6 @@ def _row(event: Event) -> Row:
     names = COUNTERS if isinstance(event, Progress) else ["step"]
     counters = {name: value for name in names if (value := getattr(event, name)) is not None}
     return counters | {f"{g}/{name}": v for g in groups for name, v in groups[g].items()}
-
-
-def _may_come_again(event: Event) -> bool:
-    """Whether a loop that resumes from this checkpoint may begin by yielding it once more."""
-    return isinstance(event, Checkpoint) and (
-        event.is_preempted or any(str(key).startswith(STOPPED) for key in event.stage_state)
-    )
 
 
 def _counters_first(names: Iterable[str]) -> list[str]:

@@ -1,6 +1,5 @@
 """How fast a run consumes its data."""
 
-from flax_extra._internal.origin import origin_of
 from flax_extra.state import Checkpoint
 
 
@@ -18,13 +17,14 @@ class Throughput:
 
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
         """Returns the checkpoint with the figures added. A metric of the same name is kept."""
-        work, seconds = origin_of(checkpoint).work, checkpoint.elapsed_time
-        if work is None or seconds <= 0:
+        interval = checkpoint.interval
+        seconds = checkpoint.elapsed_time
+        if interval is None or seconds <= 0:
             return checkpoint
         amounts = {
-            "examples_per_second": work.n_examples,
-            "terms_per_second": work.n_terms,
-            "data_wait_fraction": work.data_wait,
+            "examples_per_second": interval.n_examples,
+            "terms_per_second": interval.n_terms,
+            "data_wait_fraction": interval.data_wait_time,
         }
         taken = checkpoint.metrics.get("train", {})
         rates = {n: x / seconds for n, x in amounts.items() if x is not None and n not in taken}

@@ -11,7 +11,6 @@ from flax.linen import spmd
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from flax_extra._internal.annotations import OptionalPartitioned
-from flax_extra._internal.origin import origin_of
 from flax_extra._internal.trees import by_name, leaves
 from flax_extra.state import Checkpoint
 from flax_extra.typing import PyTree
@@ -32,7 +31,7 @@ class Request(NamedTuple):
 
 def recorded_splits(checkpoint: Checkpoint) -> Splits:
     """Returns the splits of a checkpoint's run. Its arrays lose their annotations when stored."""
-    splits: Splits = origin_of(checkpoint).loop_state.get("splits") or {}
+    splits: Splits = checkpoint.loop_state.get("splits") or {}
     return splits
 
 

@@ -1,18 +1,20 @@
 """Makes the checkpoints that a loop hands out, with all that a resume needs."""
 
 import copy
-import dataclasses
+from typing import TypeVar
 
-from flax_extra._internal.origin import Loan, Origin, Work, with_origin
+from flax_extra._internal.eval_weights import has_eval_weights, weights_checksum
 from flax_extra._runtime.stopping import Stopper
 from flax_extra.data import Cursor
-from flax_extra.state import Checkpoint, Layout
+from flax_extra.state import Checkpoint, Interval, Layout, Repeat
 from flax_extra.step import GRADIENTS_NORM
-from flax_extra.training._blueprint import Arrays
+from flax_extra.training._loop_state import LoopState
 from flax_extra.training._replay import Replays
-from flax_extra.training._resume import LoopState
 from flax_extra.training._runner import Runner
-from flax_extra.training._script import Script
+from flax_extra.training._settings import Settings
+from flax_extra.training._template import Arrays
+
+Number = TypeVar("Number", int, float)
 
 
 class Checkpoints:
@@ -20,9 +22,9 @@ class Checkpoints:
 
     Attributes:
         previous: The checkpoint that the run last stood at, without its arrays.
-        loan: Ends when the loop goes on from that checkpoint.
         elapsed: The seconds of training since then.
         data_wait: The part of those seconds that was spent fetching.
+        has_announced_stop: Whether this loop made `previous`, and marked it as preempted.
     """
 
     def __init__(
@@ -31,109 +33,145 @@ class Checkpoints:
         cursor: Cursor,
         stopper: Stopper,
         replays: Replays,
-        script: Script,
+        settings: Settings,
         layout: Layout,
         *,
         donates: bool,
     ) -> None:
-        self._runner, self._cursor, self._stopper, self._replays = runner, cursor, stopper, replays
-        self._script, self._layout, self._donates = script, layout, donates
-        self.loan = Loan()
-        self.is_delivered = False
+        self._runner = runner
+        self._cursor = cursor
+        self._stopper = stopper
+        self._replays = replays
+        self._settings = settings
+        self._layout = layout
+        self._donates = donates
+        self.has_announced_stop = False
 
     def go_on_from(self, checkpoint: Checkpoint, arrays: Arrays) -> None:
         """Loads `arrays`, which are those of `checkpoint`, into the runner."""
         then = LoopState.of(checkpoint)
-        self._runner.load(
-            arrays, checkpoint.step, checkpoint.epoch, then.totals, then.n_strikes, then.n_skips
-        )
-        self.previous, self._stage_state = _without_arrays(checkpoint), checkpoint.stage_state
-        self.elapsed = self.data_wait = 0.0
+        self._runner.load(arrays, checkpoint.step, checkpoint.epoch, then)
+        self.previous = without_arrays(checkpoint)
+        if checkpoint.step == 0:
+            self.previous = self.previous.replace(n_examples=0, n_terms=0.0)
+        self._stage_state = checkpoint.stage_state
+        self.elapsed = 0.0
+        self.data_wait = 0.0
 
     def new(self, n_steps: int | None, *, is_last: bool, is_due: bool) -> Checkpoint:
         """Ends the interval, and returns its checkpoint."""
         runner = self._runner
+        previous = self.previous
         arrays, weights_norm = self._snapshot()
-        n_completed, metrics = runner.step - runner.interval_start, runner.tally.metrics()
-        train = {"seconds_per_step": self.elapsed / n_completed}
-        train |= {name: value for name, value in metrics.items() if name == GRADIENTS_NORM}
-        train |= {"weights_l2norm": weights_norm, **metrics}
-        rates = self._script.hyperparameters.metrics(arrays.state.optimizer_state)
+        interval = Interval(
+            previous_step=self._last_due_step(),
+            n_examples=runner.n_examples,
+            n_terms=runner.tally.n_terms,
+            data_wait_time=self.data_wait,
+        )
+        metrics = self._train_metrics(arrays, weights_norm)
         summary = Checkpoint(
             runner.step,
             loss=metrics["loss"],
-            n_completed_steps=n_completed,
+            n_completed_steps=runner.step - runner.interval_start,
             elapsed_time=self.elapsed,
             is_last=is_last,
-            metrics={"train": train | {name: x for name, x in rates.items() if name not in train}},
-            run_id=self.previous.run_id,
+            metrics={"train": metrics},
+            run_id=previous.run_id,
             n_steps=n_steps,
             epoch=runner.epoch,
+            n_examples=_sum_if_known(previous.n_examples, interval.n_examples),
+            n_terms=_sum_if_known(previous.n_terms, interval.n_terms),
+            interval=interval,
         )
-        previous, then = self.previous, LoopState.of(self.previous)
-        was_due = then.is_due or not previous.is_preempted
-        work = Work(runner.n_examples, runner.tally.n_terms, self.data_wait)
-        origin = Origin(work=work, previous_step=previous.step if was_due else then.previous_step)
-        checkpoint = self._completed(summary, arrays, origin, is_due)
-        self.elapsed = self.data_wait = 0.0
+        checkpoint = self._completed(summary, arrays, is_due=is_due)
+        self.elapsed = 0.0
+        self.data_wait = 0.0
         runner.begin_interval()
         return checkpoint
 
-    def again(
-        self, n_steps: int | None, origin: Origin, *, is_last: bool, is_due: bool
-    ) -> Checkpoint:
-        """Returns the previous checkpoint once more, as the loop gave it to the stages."""
+    def again(self, reason: Repeat, n_steps: int | None, *, is_last: bool) -> Checkpoint:
+        """Returns the previous checkpoint once more, without what the stages added to it."""
+        previous = self.previous
         arrays, _ = self._snapshot()
-        metrics = {"train": self.previous.metrics.get("train", {})}
-        summary = self.previous.replace(metrics=metrics, is_last=is_last, n_steps=n_steps)
-        previous_step = LoopState.of(self.previous).previous_step if is_due else summary.step
-        origin = dataclasses.replace(origin, previous_step=previous_step)
-        return self._completed(summary, arrays, origin, is_due)
+        summary = previous.replace(
+            metrics={"train": previous.metrics.get("train", {})},
+            is_last=is_last,
+            n_steps=n_steps,
+            should_stop=False,
+            repeat=reason,
+            interval=previous.interval or Interval(LoopState.of(previous).previous_step),
+        )
+        self._runner.begin_interval()
+        return self._completed(summary, arrays, is_due=True)
+
+    def _last_due_step(self) -> int | None:
+        then = LoopState.of(self.previous)
+        if self.previous.is_preempted and not then.is_due:
+            return then.previous_step
+        return self.previous.step
+
+    def _train_metrics(self, arrays: Arrays, weights_norm: float) -> dict[str, float]:
+        """Returns the metrics in the order in which a logger shows them."""
+        runner = self._runner
+        means = runner.tally.metrics()
+        metrics = {"seconds_per_step": self.elapsed / (runner.step - runner.interval_start)}
+        if GRADIENTS_NORM in means:
+            metrics[GRADIENTS_NORM] = means[GRADIENTS_NORM]
+        metrics["weights_l2norm"] = weights_norm
+        metrics |= means
+        rates = self._settings.hyperparameters.metrics(arrays.state.optimizer_state)
+        for name, rate in rates.items():
+            metrics.setdefault(name, rate)
+        return metrics
 
     def _snapshot(self) -> tuple[Arrays, float]:
         self._replays.let_go()
         return self._runner.snapshot(copy=not self._donates)
 
-    def _completed(
-        self, summary: Checkpoint, arrays: Arrays, origin: Origin, is_due: bool
-    ) -> Checkpoint:
-        runner, whole = self._runner, arrays.as_checkpoint(summary.step)
+    def _completed(self, summary: Checkpoint, arrays: Arrays, *, is_due: bool) -> Checkpoint:
+        """Adds the arrays, and the positions of the data and of the loop."""
+        assert summary.interval is not None
+        runner = self._runner
+        state = arrays.state
+        # A request to stop may arrive while the data is asked for its position.
         data_state = self._cursor.data_state()
-        is_preempted = self.is_delivered = self._stopper.agreed
-        loop_state = self._script.loop_state._replace(
+        is_preempted = self._stopper.agreed
+        loop_state = self._settings.loop_state._replace(
             is_due=is_due,
-            totals=None if is_due else runner.tally.totals,
-            n_strikes=runner.watch.n_strikes,
+            sums=None if is_due else runner.tally.sums,
+            n_counted_skips=runner.watch.n_counted_skips,
             n_skips=runner.watch.n_skips,
-            previous_step=origin.previous_step,
+            previous_step=summary.interval.previous_step,
         )
-        self.loan = Loan()
-        origin = dataclasses.replace(
-            origin,
-            frozen=frozenset(arrays.frozen.leaves),
-            loop_state=loop_state._asdict(),
-            loan=self.loan if self._donates else None,
-            stop=self._stopper,
-        )
+        needs_checksum = has_eval_weights(state.optimizer_state)
         checkpoint = summary.replace(
-            model_params=whole.model_params,
-            model_state=whole.model_state,
-            optimizer_state=whole.optimizer_state,
+            model_params=arrays.frozen.merged(state.params),
+            model_state=state.model_state,
+            optimizer_state=state.optimizer_state,
             is_last=summary.is_last or is_preempted,
             is_preempted=is_preempted,
+            is_saved=False,
             data_state=data_state,
             stage_state=copy.deepcopy(self._stage_state),
+            loop_state=loop_state._asdict(),
+            frozen_paths=frozenset(arrays.frozen.leaves),
+            params_checksum=weights_checksum(state.params) if needs_checksum else None,
             layout=self._layout,
         )
-        checkpoint = with_origin(checkpoint, origin, trained=True)
-        self.previous = _without_arrays(checkpoint)
+        self.previous = without_arrays(checkpoint)
+        self.has_announced_stop = is_preempted
         self._replays.begin_at(checkpoint)
         if checkpoint.is_last:
             self._cursor.release(workers_too=True)
         return checkpoint
 
 
-def _without_arrays(checkpoint: Checkpoint) -> Checkpoint:
-    origin = Origin(loop_state=LoopState.of(checkpoint)._asdict())
-    bare = checkpoint.replace(model_params={}, model_state={}, optimizer_state=None)
-    return with_origin(bare, origin, trained=False)
+def without_arrays(checkpoint: Checkpoint) -> Checkpoint:
+    return checkpoint.replace(model_params={}, model_state={}, optimizer_state=None)
+
+
+def _sum_if_known(total: Number | None, added: Number | None) -> Number | None:
+    if total is None or added is None:
+        return None
+    return total + added

@@ -87,18 +87,18 @@ class Watch:
         max_skips: How many steps in a row may be skipped, or 0 for no limit.
         is_loss_scaled: Whether a loss scale skips steps too. Its overflows do not count.
         n_skips: The steps skipped in a row so far, for any reason.
-        n_strikes: Those of them that count toward the limit.
+        n_counted_skips: Those of them that count toward the limit.
 
     Attributes:
         fault: The first one. Once it is set it stays.
     """
 
     def __init__(
-        self, max_skips: int, *, is_loss_scaled: bool, n_skips: int, n_strikes: int
+        self, max_skips: int, *, is_loss_scaled: bool, n_skips: int, n_counted_skips: int
     ) -> None:
         self._max_skips, self._is_loss_scaled = max_skips, is_loss_scaled
         self.fault: Fault | None = None
-        self.n_skips, self.n_strikes = n_skips, n_strikes
+        self.n_skips, self.n_counted_skips = n_skips, n_counted_skips
         self._last_loss: float | None = None
 
     def see(self, records: Records) -> None:
@@ -106,7 +106,7 @@ class Watch:
         losses, skipped = records.column(LOSS), records.skipped
         bad_loss = ~np.isfinite(losses) & (records.weights[:, 0] != 0)
         if not (bad_loss | skipped | ~records.params_are_finite).any():
-            self.n_skips, self.n_strikes, self._last_loss = 0, 0, losses[-1]
+            self.n_skips, self.n_counted_skips, self._last_loss = 0, 0, losses[-1]
             return
         bad_gradients = ~np.isfinite(records.column(GRADIENTS_NORM))
         rows = zip(losses, bad_loss, bad_gradients, records.params_are_finite, skipped, strict=True)
@@ -118,11 +118,11 @@ class Watch:
         self, step: int, bad_loss: bool, bad_gradients: bool, params_are_finite: bool, skipped: bool
     ) -> Fault | None:
         self.n_skips = self.n_skips + 1 if skipped else 0
-        is_strike = skipped and (bad_loss or not self._is_loss_scaled)
-        self.n_strikes = self.n_strikes + int(is_strike) if skipped else 0
+        counts = skipped and (bad_loss or not self._is_loss_scaled)
+        self.n_counted_skips = self.n_counted_skips + int(counts) if skipped else 0
         what = f"{'the loss' if bad_loss else 'the gradients'} became non-finite at step {step}"
         fault = Fault(step, what, range(step, step + 1), self._last_loss)
-        if 0 < self._max_skips < self.n_strikes:
+        if 0 < self._max_skips < self.n_counted_skips:
             limit = f"skip_non_finite={self._max_skips} steps in a row had been skipped"
             return fault._replace(description=f"{what}, after {limit}")
         # Bad gradients alone are no harm: an optimizer such as `optax.zero_nans` drops them.

@@ -17,11 +17,11 @@ from flax_extra.diagnosis._inspection import VmappedPlacement, naming_nnx_module
 from flax_extra.diagnosis._non_finite import Blame, Cause, Evaluation
 from flax_extra.sharding import Placement
 from flax_extra.step import GRADIENTS_NORM
-from flax_extra.training._blueprint import Arrays, Blueprint
 from flax_extra.training._divergence import Fault, has_bad_loss
 from flax_extra.training._program import Program
 from flax_extra.training._records import Records
 from flax_extra.training._runner import Runner
+from flax_extra.training._template import Arrays, Template
 
 MakeProgram = Callable[[Placement], Program]
 
@@ -53,12 +53,12 @@ class Examination:
         self,
         fault: Fault,
         runner: Runner,
-        blueprint: Blueprint,
+        template: Template,
         step: int,
         before: Arrays,
         batch: Batch,
     ) -> None:
-        self._fault, self._runner, self._blueprint = fault, runner, blueprint
+        self._fault, self._runner, self._template = fault, runner, template
         self._step, self._before, self._batch = step, before, batch
         self._frozen = runner.frozen
         self._records = self._try(batch)
@@ -85,18 +85,18 @@ class Examination:
 
     def _try(self, batch: Batch) -> Records:
         """Runs the loop's own compiled step, from the state before the fault."""
-        runner, put = self._runner, self._blueprint.placement.put_copy
+        runner, put = self._runner, self._template.placement.put_copy
         runner.unload()
-        state = jax.tree.map(put, self._before.state, self._blueprint.shardings.state)
-        runner.load(Arrays(state, self._frozen), self._step - 1, 0)
+        state = jax.tree.map(put, self._before.state, self._template.shardings.state)
+        runner.load(Arrays(state, self._frozen), self._step - 1)
         return runner.try_step(batch)
 
     def _follow(self, make_program: MakeProgram) -> tuple[core.Jaxpr, Blame | None, str | None]:
         """Returns the step's jaxpr, the cause, and the array of the new state that it spoiled."""
-        placement, (state, frozen) = self._blueprint.placement, self._before
+        placement, (state, frozen) = self._template.placement, self._before
         program = make_program(VmappedPlacement(placement))
         clock = program.clock(self._step - 1)
-        shapes = self._blueprint.shapes
+        shapes = self._template.shapes
         with naming_nnx_modules():
             jaxpr = program.trace(
                 jax.tree.leaves(shapes.state),

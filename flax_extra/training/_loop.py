@@ -14,7 +14,6 @@ from flax.core.scope import Filter
 
 from flax_extra._internal.batch import Batch, arguments
 from flax_extra._internal.checks import whole_number
-from flax_extra._internal.origin import Origin
 from flax_extra._runtime.in_flight import InFlight
 from flax_extra._runtime.memory import explaining_exhaustion
 from flax_extra._runtime.processes import gather_bytes
@@ -34,19 +33,18 @@ from flax_extra.step import (
     as_key,
     mutable_filter,
 )
-from flax_extra.training._blueprint import Arrays
 from flax_extra.training._checkpoints import Checkpoints
+from flax_extra.training._loop_state import LoopState
 from flax_extra.training._messages import announce, model_summary, no_room
 from flax_extra.training._program import Program
 from flax_extra.training._replay import Replays
-from flax_extra.training._resume import LoopState, has_stopped_early
 from flax_extra.training._runner import Dispatch, OnStep, Runner
-from flax_extra.training._script import Script
+from flax_extra.training._settings import Settings
 from flax_extra.training._start import Source, Starter, adopted, look_up
+from flax_extra.training._template import Arrays
 from flax_extra.typing import Devices, Init, PyTree, Strategy, Variables
 
 _LONG_FETCH_SECONDS = 0.2
-_REPEAT = Origin(is_repeat=True)
 
 
 class TrainLoop:
@@ -123,7 +121,9 @@ class TrainLoop:
         self.n_steps = n_steps
         self._interval = whole_number("n_steps_per_checkpoint", n_steps_per_checkpoint)
         self._capacity = whole_number("n_steps_per_dispatch", n_steps_per_dispatch)
-        self._look_ahead, self._donates, self._has_trained = look_ahead, donate_checkpoints, False
+        self._look_ahead = look_ahead
+        self._donates = donate_checkpoints
+        self._has_trained = False
         self._placement = placement = Placement(devices, strategy, axis_name)
         self._announce = functools.partial(announce, to_stdout=stdout)
         self._stopper = Stopper()
@@ -154,17 +154,17 @@ class TrainLoop:
                 Starter, step=step, placement=placement, streams=streams, key=key, inputs=inputs
             )
             starter = make_starter(source)
-            self._blueprint = blueprint = starter.blueprint
+            self._template = template = starter.template
             self._replays = replays = Replays(
                 self._cursor,
-                blueprint,
-                lambda placement: Program(make_step(placement), blueprint, key, 1),
+                template,
+                lambda placement: Program(make_step(placement), template, key, 1),
                 donates=donate_checkpoints,
             )
             report = None if on_step is None else _reporter(on_step, weakref.proxy(self))
             self._runner = Runner(
                 step,
-                blueprint,
+                template,
                 key,
                 self._capacity,
                 in_flight,
@@ -172,23 +172,24 @@ class TrainLoop:
                 replays.of,
                 lends_arrays=donate_checkpoints,
             )
-            script, arrays = Script(task, starter, key), starter.arrays()
+            settings = Settings(task, starter, key)
+            arrays = starter.arrays()
             self._checkpoints = Checkpoints(
                 self._runner,
                 self._cursor,
                 self._stopper,
                 replays,
-                script,
+                settings,
                 placement.layout,
                 donates=donate_checkpoints,
             )
-            changes = script.changes(source, arrays, self._announce)
-            self._start(source.checkpoint, blueprint.with_optimizer_leaves(arrays, changes))
+            changes = settings.changes(source, arrays, self._announce)
+            self._start(source.checkpoint, template.with_optimizer_leaves(arrays, changes))
             replays.begin_run(source.sharing(arrays), make_starter, changes)
             if self._stopper.agreed:  # Nothing has been trained, so there is nothing to save.
                 self._stopper.exit()
         if stdout:
-            params = self._blueprint.shapes.state.params
+            params = self._template.shapes.state.params
             self._announce(model_summary(params, time.perf_counter() - started))
 
     def __repr__(self) -> str:
@@ -266,7 +267,7 @@ class TrainLoop:
             unused.remove(id(leaf))  # It is the loop's own, lent by `donate_checkpoints`.
             return leaf
 
-        arrays = adopted(checkpoint, self._blueprint, put)
+        arrays = adopted(checkpoint, self._template, put)
         self._cursor.seek(checkpoint, skip=True)
         self._cursor.pass_over_used()
         run_id = checkpoint.run_id or self._checkpoints.previous.run_id
@@ -310,7 +311,8 @@ class TrainLoop:
         return None if first is None else self._placement.put_batch(first.batch).inputs
 
     def _start(self, resumed: Checkpoint | None, arrays: Arrays) -> None:
-        checkpoint, self._is_resuming = resumed or Checkpoint(0), resumed is not None
+        checkpoint = resumed or Checkpoint(0)
+        self._is_resuming = resumed is not None
         run_id = checkpoint.run_id or gather_bytes(uuid.uuid4().hex.encode())[0].decode()
         self._checkpoints.go_on_from(
             checkpoint.replace(run_id=run_id), jax.block_until_ready(arrays)
@@ -348,34 +350,37 @@ class TrainLoop:
         return checkpoint
 
     def _advance(self, due: int) -> Checkpoint | None:
-        """Trains up to step `due`. Returns `None` at the end, or exits after SIGTERM."""
-        stopper, checkpoint = self._stopper, None
-        is_delivered = stopper.agreed and self._checkpoints.is_delivered
-        if not is_delivered:
-            with stopper.holding_interrupts(), explaining_exhaustion(no_room(self._donates)):
-                checkpoint = self._unfinished_checkpoint() or self._next_checkpoint(due)
-        if checkpoint is None and (is_delivered or stopper.requested):
+        """Trains up to step `due`. Returns `None` at the end, or exits if asked to stop."""
+        stopper = self._stopper
+        if stopper.agreed and self._checkpoints.has_announced_stop:
+            stopper.exit()
+        with stopper.holding_interrupts(), explaining_exhaustion(no_room(self._donates)):
+            checkpoint = self._repeated_checkpoint() or self._next_checkpoint(due)
+        if checkpoint is None and stopper.requested:
             stopper.exit()
         return checkpoint
 
-    def _unfinished_checkpoint(self) -> Checkpoint | None:
+    def _repeated_checkpoint(self) -> Checkpoint | None:
         """Hands out the previous checkpoint again, if its stages are not done with it."""
-        is_resuming, self._is_resuming = self._is_resuming, False
-        stored, again = self._checkpoints.previous, self._checkpoints.again
+        checkpoints = self._checkpoints
+        previous = checkpoints.previous
+        is_resuming = self._is_resuming
+        self._is_resuming = False
         if self._stopper.has_told_a_stage:  # The stages ahead of that one saw no preemption.
-            return again(self._n_steps, Origin(), is_last=True, is_due=True)
-        if not (is_resuming and (stored.is_preempted or has_stopped_early(stored))):
+            return checkpoints.again("unfinished", self._n_steps, is_last=True)
+        if not (is_resuming and (previous.is_preempted or previous.should_stop)):
             return None
         is_last = self._is_finished()
-        if stored.is_preempted and (is_last or LoopState.of(stored).is_due):
-            self._runner.begin_interval()
-            return again(self._n_steps, Origin(), is_last=is_last, is_due=True)
-        if has_stopped_early(stored) and not is_last:
-            return again(self._n_steps, _REPEAT, is_last=False, is_due=True)
+        if previous.is_preempted and (is_last or LoopState.of(previous).is_due):
+            return checkpoints.again("unfinished", self._n_steps, is_last=is_last)
+        if previous.should_stop and not is_last:
+            return checkpoints.again("stopped", self._n_steps, is_last=False)
         return None
 
     def _next_checkpoint(self, due: int) -> Checkpoint | None:
-        runner, checkpoints, started = self._runner, self._checkpoints, time.perf_counter()
+        runner = self._runner
+        checkpoints = self._checkpoints
+        started = time.perf_counter()
         try:
             runner.raise_if_diverged()
             has_run_out = self._train(due if self._n_steps is None else min(due, self._n_steps))
@@ -392,20 +397,25 @@ class TrainLoop:
         if not self._has_trained or checkpoints.previous.is_last:
             return None
         # The data has ended unforeseen, and `every` may have left the last step unsaved.
-        if self._stopper.agreed:
-            return checkpoints.again(self._n_steps, _REPEAT, is_last=False, is_due=False)
-        if has_run_out and not self._look_ahead:
-            return checkpoints.again(self._n_steps, _REPEAT, is_last=True, is_due=True)
+        if self._stopper.agreed or (has_run_out and not self._look_ahead):
+            return checkpoints.again("ended", self._n_steps, is_last=True)
         return None
 
     def _train(self, last: int) -> bool:
         """Trains up to step `last`, or to a stop. Tells whether the data has run out."""
-        runner, stopper, loan = self._runner, self._stopper, self._checkpoints.loan
-        take, now, waited = self._cursor.take, time.perf_counter, 0.0
-        may_restart, capacity = self._n_steps is not None, self._capacity
-        is_shared, train_one = jax.process_count() > 1, runner.train_one
+        # On a tiny model even looking these up at each step shows in its speed.
+        runner = self._runner
+        stopper = self._stopper
+        take = self._cursor.take
+        train_one = runner.train_one
+        now = time.perf_counter
+        capacity = self._capacity
+        may_restart = self._n_steps is not None
+        is_shared = jax.process_count() > 1
+        waited = 0.0
         # Behind a slow loader a dispatch does not wait to be full, or a fault would be seen late.
-        dispatch_after = patience = math.inf if is_shared else _LONG_FETCH_SECONDS
+        patience = math.inf if is_shared else _LONG_FETCH_SECONDS
+        dispatch_after = patience
         work: list[Fetched] = []
         self._cursor.allow_reading_to(last)
         try:
@@ -422,14 +432,15 @@ class TrainLoop:
                 waited += now() - started
                 if fetched is None:
                     return not stopper.agreed
-                loan.has_ended = True
                 if capacity == 1:
                     train_one(fetched[0], fetched[1])
                 else:
                     work.append(fetched)
                     if len(work) < capacity and waited < dispatch_after:
                         continue
-                    full, work, dispatch_after = work, [], waited + patience
+                    full = work
+                    work = []
+                    dispatch_after = waited + patience
                     runner.train_several(full)
                 if stopper.held_interrupt:
                     stopper.allow_interrupt()

@@ -14,9 +14,9 @@ from flax_extra._internal.trees import by_name
 from flax_extra._runtime.compiled import shapes_of, warn_of_many_shapes
 from flax_extra.state import TrainState
 from flax_extra.step import LOSS, TaskStep, all_finite, explained, global_norm
-from flax_extra.training._blueprint import Blueprint
 from flax_extra.training._packing import Packing
 from flax_extra.training._records import Columns, as_record
+from flax_extra.training._template import Template
 from flax_extra.typing import Params, PyTree
 
 Leaves = list[jax.Array]
@@ -62,26 +62,26 @@ class Program:
     def __init__(
         self,
         step: TaskStep,
-        blueprint: Blueprint,
+        template: Template,
         key: jax.Array,
         capacity: int,
         *,
         may_pack: bool = False,
     ) -> None:
-        self._step, self._blueprint, self._placement = step, blueprint, blueprint.placement
+        self._step, self._template, self._placement = step, template, template.placement
         self._key_impl, self._key_bits = (
             jax.random.key_impl(key),
             np.array(jax.random.key_data(key)),
         )
         self._capacity = capacity
-        self._shardings: Leaves = jax.tree.leaves(blueprint.shardings.state)
-        shapes = jax.tree.leaves(blueprint.shapes.state)
+        self._shardings: Leaves = jax.tree.leaves(template.shardings.state)
+        shapes = jax.tree.leaves(template.shapes.state)
         packs = may_pack and capacity == 1 and self._placement.is_single_device
         self._packing = Packing.of_small_leaves(shapes) if packs else Packing()
         self._columns = Columns((), False)  # Those of the latest trace.
         self._snapshots: dict[bool, Callable[..., PyTree]] = {}
         self._traces: dict[Hashable, tuple[jax.stages.Traced, Columns]] = {}
-        self._structure = jax.tree.structure(blueprint.shapes.state)
+        self._structure = jax.tree.structure(template.shapes.state)
         self._steps: dict[Hashable, CompiledStep] = {}
 
     def leaves_of(self, state: TrainState) -> Leaves:
@@ -125,7 +125,7 @@ class Program:
         """Checks the state, and with `copy` returns arrays that outlive the next step."""
         if copy not in self._snapshots:
             whole: PyTree = self._placement.replicated
-            shardings = Snapshot(self._blueprint.shardings.state if copy else None, whole, whole)
+            shardings = Snapshot(self._template.shardings.state if copy else None, whole, whole)
             snapshot = functools.partial(self._snapshot, copy)
             jitted = jax.jit(snapshot, out_shardings=shardings, keep_unused=True)
             self._snapshots[copy] = self._placement.compiled(jitted, leaves)
@@ -134,7 +134,7 @@ class Program:
 
     def leaf_name(self, index: int) -> str:
         """Names the leaf at `index` of a snapshot's `is_sound`."""
-        params, model_state, _ = self._blueprint.shapes.state
+        params, model_state, _ = self._template.shapes.state
         return [*by_name({"params": params}), *by_name(model_state)][index]
 
     def _tree_of(self, flat: list[PyTree]) -> TrainState:
@@ -200,7 +200,7 @@ class Program:
         return leaves, clock, records
 
     def _whole_params(self, frozen: Leaves, trainable: Params) -> Params:
-        shardings = self._blueprint.shardings
+        shardings = self._template.shardings
         named = dict(zip(sorted(shardings.frozen.leaves), frozen, strict=True))
         params = dataclasses.replace(shardings.frozen, leaves=named).merged(trainable)
         return self._placement.gathered(params, shardings.variables["params"])

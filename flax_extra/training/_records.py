@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from flax_extra.step import GRADIENTS_NORM, LOSS, SKIPPED, Scores
 
+Sums = Mapping[str, list[float]]
+
 _NOT_TASK_METRICS = (LOSS, GRADIENTS_NORM, SKIPPED)
 
 
@@ -56,41 +58,54 @@ class Records(NamedTuple):
 
     def by_step(self) -> Iterator[tuple[int, float, dict[str, float]]]:
         """Yields each step's number, its loss and the task's metrics."""
-        for step, row in enumerate(self.means.tolist(), self.first_step):
+        means = np.where(self.weights == 0, np.nan, self.means)  # No terms are no perfect score.
+        for step, row in enumerate(means.tolist(), self.first_step):
             named = zip(self.columns.names, row, strict=True)
             yield step, row[0], {name: x for name, x in named if name not in _NOT_TASK_METRICS}
 
 
 class Tally:
-    """The totals since the previous checkpoint. Each step counts alike.
+    """The metrics since the previous checkpoint. Each step counts by its examples or terms.
 
     Args:
-        totals: What `totals` gave in a run that was preempted in the middle of this interval.
+        sums: What `sums` gave in a run that was preempted in the middle of this interval.
+        step_totals: The same of a run that counted steps, and not their weights.
     """
 
-    def __init__(self, totals: Mapping[str, list[float]] | None = None) -> None:
-        self.totals = {name: list(pair) for name, pair in (totals or {}).items()}
+    def __init__(self, sums: Sums | None = None, step_totals: Sums | None = None) -> None:
+        self.sums = {name: list(pair) for name, pair in (sums or {}).items()}
         self.n_terms: float | None = None
+        self._step_totals = dict(step_totals or {})
         self._gradients_norm: float | None = None
 
     def add(self, records: Records) -> None:
         """Leaves out a metric that had no terms, and the non-finite values of a skipped step."""
+        names = records.columns.names
         counts = (records.weights != 0) & (np.isfinite(records.means) | ~records.skipped[:, None])
-        with np.errstate(invalid="ignore"):
-            sums = np.where(counts, records.means, 0).sum(0).tolist()
-        for name, *pair in zip(records.columns.names, sums, counts.sum(0).tolist(), strict=True):
-            total, count = self.totals.get(name, (0.0, 0))
-            self.totals[name] = [total + pair[0], count + pair[1]]
-        if GRADIENTS_NORM in records.columns.names:
+        weights = np.where(counts, records.weights, 0)
+        if SKIPPED in names:  # That is a number of steps.
+            weights[:, names.index(SKIPPED)] = 1
+        with np.errstate(invalid="ignore", over="ignore"):
+            totals = (np.where(counts, records.means, 0) * weights).sum(0)
+        for name, total, column in zip(names, totals.tolist(), weights.T, strict=True):
+            self._add(name, total, float(column.sum()))
+            if name in self._step_totals:  # Those steps are taken to weigh as much as these.
+                total, n_steps = self._step_totals.pop(name)
+                self._add(name, total * float(column.mean()), n_steps * float(column.mean()))
+        if GRADIENTS_NORM in names:
             self._gradients_norm = float(records.column(GRADIENTS_NORM)[-1])
         if records.columns.has_weight:
             self.n_terms = (self.n_terms or 0.0) + float(records.weights[:, 0].sum())
 
     def metrics(self) -> dict[str, float]:
         """Returns the means, the last step's gradient norm, and how many steps were skipped."""
-        found = {name: total / n if n else np.nan for name, (total, n) in self.totals.items()}
+        found = {name: total / n if n else np.nan for name, (total, n) in self.sums.items()}
         if self._gradients_norm is not None:
             found[GRADIENTS_NORM] = self._gradients_norm
         if SKIPPED in found:
-            found[SKIPPED] = self.totals[SKIPPED][0]
+            found[SKIPPED] = self.sums[SKIPPED][0]
         return found
+
+    def _add(self, name: str, total: float, weight: float) -> None:
+        old_total, old_weight = self.sums.get(name, (0.0, 0.0))
+        self.sums[name] = [old_total + total, old_weight + weight]

@@ -16,11 +16,11 @@ from flax_extra.data import Cursor
 from flax_extra.diagnosis._diagnosis import Diagnosis
 from flax_extra.diagnosis._on_host import host_copy
 from flax_extra.state import Checkpoint
-from flax_extra.training._blueprint import Arrays, Blueprint
 from flax_extra.training._divergence import Diagnose, Fault
 from flax_extra.training._examination import Examination, MakeProgram, has_failed
 from flax_extra.training._runner import Runner
 from flax_extra.training._start import Source, Starter, adopted
+from flax_extra.training._template import Arrays, Template
 from flax_extra.typing import PyTree
 
 _ARRAY_FIELDS = ("model_params", "model_state", "optimizer_state")
@@ -87,9 +87,9 @@ class Replays:
     """
 
     def __init__(
-        self, cursor: Cursor, blueprint: Blueprint, make_program: MakeProgram, *, donates: bool
+        self, cursor: Cursor, template: Template, make_program: MakeProgram, *, donates: bool
     ) -> None:
-        self._cursor, self._blueprint, self._make_program = cursor, blueprint, make_program
+        self._cursor, self._template, self._make_program = cursor, template, make_program
         self._donates = donates
 
     def begin_run(
@@ -100,11 +100,11 @@ class Replays:
     ) -> None:
         """Notes how to build the run's first arrays again, with the script's `changes` to them."""
         target, checkpoint, stored = source
-        init, blueprint = target if callable(target) else None, self._blueprint
+        init, template = target if callable(target) else None, self._template
         step = 0 if checkpoint is None else checkpoint.step
         position = Checkpoint(step, data_state=self._cursor.data_state())
         if checkpoint is not None and stored is None:
-            start = _start_at(checkpoint, position, blueprint)
+            start = _start_at(checkpoint, position, template)
         else:
             # Whatever was read from storage needs no variables to be read again.
             held = _Held(*jax.tree.flatten(None if init or stored else target))
@@ -115,13 +115,13 @@ class Replays:
             )
         build = start.build
         self._keep(
-            start._replace(build=lambda x: blueprint.with_optimizer_leaves(build(x), changes))
+            start._replace(build=lambda x: template.with_optimizer_leaves(build(x), changes))
         )
 
     def begin_at(self, checkpoint: Checkpoint) -> None:
         """Notes a checkpoint that the loop hands out, or goes on from."""
         position = Checkpoint(checkpoint.step, data_state=checkpoint.data_state)
-        self._keep(_start_at(checkpoint, position, self._blueprint))
+        self._keep(_start_at(checkpoint, position, self._template))
 
     def let_go(self) -> None:
         """Makes room for the next checkpoint's copy of the state."""
@@ -129,9 +129,7 @@ class Replays:
 
     def of(self, fault: Fault, runner: Runner) -> Diagnose:
         """Returns what diagnoses a fault, with a spare `runner`."""
-        return _Replay(
-            fault, self._start, runner, self._cursor, self._blueprint, self._make_program
-        )
+        return _Replay(fault, self._start, runner, self._cursor, self._template, self._make_program)
 
     def _keep(self, start: _Start) -> None:
         self._start = start
@@ -139,13 +137,13 @@ class Replays:
             self.let_go()
 
 
-def _start_at(checkpoint: Checkpoint, position: Checkpoint, blueprint: Blueprint) -> _Start:
+def _start_at(checkpoint: Checkpoint, position: Checkpoint, template: Template) -> _Start:
     tree = {name: getattr(checkpoint, name) for name in _ARRAY_FIELDS}
     outline = checkpoint.replace(model_params={}, model_state={}, optimizer_state=None)
     return _Start(
         position,
         _Held(*jax.tree.flatten(tree)),
-        lambda tree: adopted(outline.replace(**tree), blueprint, blueprint.placement.put_copy),
+        lambda tree: adopted(outline.replace(**tree), template, template.placement.put_copy),
     )
 
 
@@ -166,11 +164,11 @@ class _Replay:
         start: _Start,
         runner: Runner,
         cursor: Cursor,
-        blueprint: Blueprint,
+        template: Template,
         make_program: MakeProgram,
     ) -> None:
         self._fault, self._start, self._runner = fault, start, runner
-        self._cursor, self._blueprint, self._make_program = cursor, blueprint, make_program
+        self._cursor, self._template, self._make_program = cursor, template, make_program
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         """An error is pickled with `None` in place of this, which holds devices and loaders."""
@@ -185,7 +183,7 @@ class _Replay:
                     f"that of step {checkpoint.step}: pass an earlier one"
                 )
             position = Checkpoint(checkpoint.step, data_state=checkpoint.data_state)
-            start = _start_at(checkpoint, position, self._blueprint)
+            start = _start_at(checkpoint, position, self._template)
         try:
             with self._cursor.quietly(), self._returning_the_data():
                 return self._diagnose(start)
@@ -226,13 +224,13 @@ class _Replay:
     ) -> _Failure | None:
         """Replays as far as the first suspect that fails, and notes each step's loss and batch."""
         runner, fault = self._runner, self._fault
-        runner.load(start.arrays(), start.position.step, 0)
+        runner.load(start.arrays(), start.position.step)
         for step in range(start.position.step + 1, fault.suspects.stop):
             batch, before = self._take(step), None
             checksums.append(_checksum(batch))
             if step in fault.suspects:
                 if fault.stuck_scale is not None:  # A larger one may overflow for no deeper reason.
-                    runner.load(self._with_scale(runner.arrays, fault.stuck_scale), step - 1, 0)
+                    runner.load(self._with_scale(runner.arrays, fault.stuck_scale), step - 1)
                 before, batch = jax.tree.map(_owned, (runner.arrays, batch))
             records = runner.try_step(batch)
             losses[step] = float(records.means[0, 0])
@@ -243,7 +241,7 @@ class _Replay:
     def _examine(
         self, failure: _Failure, losses: Mapping[int, float], doubt: str | None = None
     ) -> Diagnosis:
-        examination = Examination(self._fault, self._runner, self._blueprint, *failure)
+        examination = Examination(self._fault, self._runner, self._template, *failure)
         return examination.diagnosis(self._make_program, losses, doubt)
 
     def _difference(self, losses: Mapping[int, float]) -> str | None:
@@ -261,7 +259,7 @@ class _Replay:
     def _with_scale(self, arrays: Arrays, scale: float) -> Arrays:
         state = arrays.state.optimizer_state
         index = [leaf is state.scale for leaf in jax.tree.leaves(state)].index(True)
-        return self._blueprint.with_optimizer_leaves(arrays, {index: scale})
+        return self._template.with_optimizer_leaves(arrays, {index: scale})
 
     def _go_to(self, position: Checkpoint) -> None:
         try:

@@ -4,7 +4,7 @@ import copy
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NoReturn, Self
 
 import jax
@@ -18,10 +18,11 @@ from flax_extra.data import Fetched
 from flax_extra.optimizer import LossScaleState, raise_if_stuck
 from flax_extra.state import TrainState
 from flax_extra.step import TaskStep
-from flax_extra.training._blueprint import Arrays, Blueprint
 from flax_extra.training._divergence import Diagnose, DivergenceError, Fault, Watch
+from flax_extra.training._loop_state import LoopState
 from flax_extra.training._program import CompiledStep, Program
 from flax_extra.training._records import Records, Tally
+from flax_extra.training._template import Arrays, Template
 from flax_extra.typing import PyTree
 
 # The compiled step of a dispatch, and the epoch of each of its batches.
@@ -47,7 +48,7 @@ class Runner:
     def __init__(
         self,
         step: TaskStep,
-        blueprint: Blueprint,
+        template: Template,
         key: jax.Array,
         capacity: int,
         in_flight: InFlight[Dispatch],
@@ -56,9 +57,9 @@ class Runner:
         *,
         lends_arrays: bool,
     ) -> None:
-        self._shapes, self._replay = blueprint.shapes, replay
-        self._program = Program(step, blueprint, key, capacity, may_pack=not lends_arrays)
-        self._placement, self._capacity = blueprint.placement, capacity
+        self._shapes, self._replay = template.shapes, replay
+        self._program = Program(step, template, key, capacity, may_pack=not lends_arrays)
+        self._placement, self._capacity = template.placement, capacity
         self._max_skips = step.max_skips
         self._steps: dict[Hashable, CompiledStep] = {}  # By keys that are quick to make.
         self._in_flight, self._on_step = in_flight, on_step
@@ -67,15 +68,10 @@ class Runner:
         self._next_read = 0.0
 
     def load(
-        self,
-        arrays: Arrays,
-        step: int,
-        epoch: int,
-        totals: Mapping[str, list[float]] | None = None,
-        n_strikes: int = 0,
-        n_skips: int = 0,
+        self, arrays: Arrays, step: int, epoch: int = 0, then: LoopState | None = None
     ) -> None:
         """Goes on from these arrays, which the next step consumes."""
+        then = then or LoopState()
         self._in_flight.drained()
         self._leaves, self.frozen = self._program.leaves_of(arrays.state), arrays.frozen
         self._frozen_leaves = jax.tree.leaves(arrays.frozen)
@@ -86,16 +82,22 @@ class Runner:
         self.epoch = epoch
         is_loss_scaled = isinstance(arrays.state.optimizer_state, LossScaleState)
         self.watch = Watch(
-            self._max_skips, is_loss_scaled=is_loss_scaled, n_skips=n_skips, n_strikes=n_strikes
+            self._max_skips,
+            is_loss_scaled=is_loss_scaled,
+            n_skips=then.n_skips,
+            n_counted_skips=then.n_counted_skips,
         )
-        self.begin_interval(totals)
+        self.begin_interval()
+        self.tally = Tally(then.sums, then.totals)
 
     def unload(self) -> None:
         """Frees the state. Its shapes stay, which is enough to trace a step."""
         self._leaves = self._program.leaves_of(self._shapes.state)
 
-    def begin_interval(self, totals: Mapping[str, list[float]] | None = None) -> None:
-        self.tally, self.n_examples, self.interval_start = Tally(totals), 0, self.step
+    def begin_interval(self) -> None:
+        self.tally = Tally()
+        self.n_examples = 0
+        self.interval_start = self.step
 
     @property
     def arrays(self) -> Arrays:

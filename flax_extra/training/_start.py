@@ -15,7 +15,7 @@ from flax_extra.random import into_collection
 from flax_extra.sharding import Placement, Splits, recorded_splits
 from flax_extra.state import Checkpoint
 from flax_extra.step import Streams, TaskStep, explained, init_for_training, strongly_typed
-from flax_extra.training._blueprint import Arrays, Blueprint
+from flax_extra.training._template import Arrays, Template
 from flax_extra.typing import Init, PyTree, Variables
 
 
@@ -64,7 +64,7 @@ class Starter:
     """Traces a task's first state once, and then builds or restores it.
 
     Attributes:
-        blueprint: The shapes and shardings of the state.
+        template: The shapes and shardings of the state.
         splits: The splits that the variables ask for, which each checkpoint records.
     """
 
@@ -93,7 +93,7 @@ class Starter:
             lambda: jax.eval_shape(self._build, given, *placement.moved((self._key, inputs)))
         )
         shardings = placement.variable_shardings(self._annotated, self._given, recorded)
-        self.blueprint = Blueprint.of(shapes, placement, shardings)
+        self.template = Template.of(shapes, placement, shardings)
         self._key, self._inputs = placement.moved((self._key, inputs))
         # How an earlier loop's strategy split a checkpoint's arrays is not the model's request.
         placed = self._given if self._given is source.target else {}
@@ -106,17 +106,17 @@ class Starter:
         if checkpoint is None:
             return self._fresh()
         if stored is None:
-            return adopted(checkpoint, self.blueprint, self._placement.put_copy)
-        self.blueprint.check_trainable(checkpoint)
-        restored = stored.restore(self.blueprint.shapes.as_checkpoint(checkpoint.step))
+            return adopted(checkpoint, self.template, self._placement.put_copy)
+        self.template.check_trainable(checkpoint)
+        restored = stored.restore(self.template.shapes.as_checkpoint(checkpoint.step))
         put = self._placement.put
-        return self.blueprint.placed(restored.variables, restored.optimizer_state, put)
+        return self.template.placed(restored.variables, restored.optimizer_state, put)
 
     def fresh_optimizer_leaves(self, indices: list[int]) -> list[jax.Array]:
         """Returns some leaves of a fresh optimizer state, without building the others."""
 
         def pick(key: jax.Array) -> list[jax.Array]:
-            shapes = self.blueprint.shapes.variables
+            shapes = self.template.shapes.variables
             zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
             state, _ = self._step.initial_state(zeros, None, key)
             return [jax.tree.leaves(state.optimizer_state)[index] for index in indices]
@@ -125,7 +125,7 @@ class Starter:
         return leaves
 
     def _fresh(self) -> Arrays:
-        shardings = self.blueprint.shardings
+        shardings = self.template.shardings
         if self._init is not None:
             arrays: Arrays = self._run(
                 lambda key, inputs: self._build({}, key, inputs), shardings, self._key, self._inputs
@@ -136,7 +136,7 @@ class Starter:
             state, _ = self._step.initial_state(variables, None, key)
             return jax.tree.map(_own_copy, state.optimizer_state)
 
-        state, frozen = placed = self.blueprint.placed(self._given, None, self._placement.put_copy)
+        state, frozen = placed = self.template.placed(self._given, None, self._placement.put_copy)
         wanted = shardings.state.optimizer_state
         built = self._run(optimizer_state, wanted, placed.variables, self._key)
         return Arrays(state._replace(optimizer_state=built), frozen)
@@ -170,13 +170,13 @@ class Starter:
 
 def adopted(
     checkpoint: Checkpoint,
-    blueprint: Blueprint,
+    template: Template,
     put: Callable[[jax.Array, jax.sharding.Sharding], jax.Array],
 ) -> Arrays:
     """Places the arrays of a checkpoint in memory, once they have proved to fit the task."""
-    blueprint.check_trainable(checkpoint)
-    fitted = conform(checkpoint, blueprint.shapes.as_checkpoint(checkpoint.step))
-    return blueprint.placed(fitted.variables, fitted.optimizer_state, put)
+    template.check_trainable(checkpoint)
+    fitted = conform(checkpoint, template.shapes.as_checkpoint(checkpoint.step))
+    return template.placed(fitted.variables, fitted.optimizer_state, put)
 
 
 def _abstract(tree: PyTree) -> PyTree:

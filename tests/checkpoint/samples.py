@@ -9,7 +9,6 @@ import resource
 import jax
 import numpy as np
 
-from flax_extra._internal.origin import Origin, with_origin
 from flax_extra.checkpoint import Checkpoint
 
 
@@ -23,8 +22,8 @@ def sample(step, score=1.0, run="a", **fields):
 def with_frozen(step, base, score=1.0, **fields):
     """Returns a sample whose parameters also have the frozen leaves in the dict `base`."""
     params = {**sample(step).model_params, "base": base}
-    origin = Origin(frozen=frozenset(f"base/{name}" for name in base))
-    return with_origin(sample(step, score, model_params=params, **fields), origin, trained=True)
+    frozen = frozenset(f"base/{name}" for name in base)
+    return sample(step, score, model_params=params, frozen_paths=frozen, **fields)
 
 
 def write_all(writer, steps, **fields):

@@ -58,14 +58,6 @@ def test_a_flipped_bit_anywhere_in_the_json_is_noticed(reader, name):
             reader.read(10)
 
 
-@pytest.mark.parametrize("version", [b"0", b"3", b"6"])
-def test_a_flipped_bit_in_the_version_is_not_taken_for_a_newer_format(reader, version):
-    file = reader.dir / "10" / "checkpoint.json"
-    file.write_bytes(file.read_bytes().replace(b'"format": 2', b'"format": ' + version))
-    with pytest.warns(UserWarning, match="10 is damaged"):
-        assert reader.read().step == 2
-
-
 @pytest.mark.parametrize("make", [lambda _, stray: stray.mkdir(), shutil.copytree])
 def test_a_stray_folder_is_not_a_step(reader, make):
     make(reader.dir / "2", reader.dir / "99")

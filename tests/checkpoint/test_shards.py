@@ -10,7 +10,7 @@ import optax
 import pytest
 from flax import linen as nn
 
-from flax_extra._internal.origin import Origin, origin_of, with_origin
+from flax_extra._internal.eval_weights import weights_checksum
 from flax_extra.checkpoint import (
     Checkpoint,
     CheckpointFileReader,
@@ -109,13 +109,13 @@ def test_a_stored_checkpoint_knows_which_weights_to_evaluate(tmp_path):
     params = {"w": jnp.float32([1, 2])}
     state = optax.contrib.schedule_free_sgd(0.1).init({"w": jnp.float32([3, 5])})
     expected = optax.contrib.schedule_free_eval_params(state, params)["w"]
-    origin = Origin(loop_state={"rates": (0.1, b"x")})
-    trained = with_origin(Checkpoint(1, params, {}, state), origin, trained=True)
+    trained = Checkpoint(1, params, {}, state, params_checksum=weights_checksum(params))
+    trained = trained.replace(loop_state={"rates": (0.1, b"x")})
     write, reader = CheckpointFileWriter(tmp_path), CheckpointFileReader(tmp_path)
     write(trained)
     read = reader.read()
     for stored in (read, conform(read, trained), find_stored(reader).restore(trained)):
         np.testing.assert_allclose(stored.eval_variables["params"]["w"], expected, rtol=1e-6)
-        assert origin_of(stored).loop_state == origin.loop_state
+        assert stored.loop_state == trained.loop_state
     write(trained.replace(step=2, model_params={"w": jnp.float32([7, 8])}))
     assert reader.read().eval_variables["params"]["w"].tolist() == [7, 8]

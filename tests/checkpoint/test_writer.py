@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from flax_extra._internal.origin import Origin, with_origin
 from flax_extra.checkpoint import CheckpointFileReader, CheckpointFileWriter, _orbax
 from tests.checkpoint.samples import (
     assert_identical,
@@ -71,7 +70,7 @@ def test_a_preempted_step_is_replaced_without_a_word(tmp_path, background):
 
 
 def test_a_step_that_the_loop_repeats_is_saved_only_if_it_is_missing(tmp_path):
-    repeated = with_origin(sample(2, is_preempted=True), Origin(is_repeat=True), trained=False)
+    repeated = sample(2, is_preempted=True, repeat="ended")
     write_all(CheckpointFileWriter(tmp_path / "has"), [2])
     write_all(CheckpointFileWriter(tmp_path / "lacks"), [1])
     before = contents(tmp_path / "has")

@@ -5,8 +5,7 @@ import optax
 import pytest
 from optax import contrib
 
-from flax_extra._internal.eval_weights import evaluation_params
-from flax_extra._internal.trees import plain
+from flax_extra.checkpoint import Checkpoint, CheckpointFileReader, CheckpointFileWriter
 from flax_extra.optimizer import average_weights, dynamic_loss_scale
 from tests.toys import assert_close, assert_same
 
@@ -69,6 +68,15 @@ def test_mistakes_are_named():
             mistake()
 
 
+def evaluation_params(state, params):
+    return Checkpoint(1, params, {}, state).eval_variables["params"]
+
+
+def as_stored(state, folder):
+    CheckpointFileWriter(folder)(Checkpoint(1, optimizer_state=state))
+    return CheckpointFileReader(folder).read().optimizer_state
+
+
 def schedule_free(learning_rate=0.3):
     return contrib.schedule_free_sgd(learning_rate, b1=0.7)
 
@@ -78,6 +86,7 @@ WRAPPED = {
     "chain": optax.chain(optax.clip(100), schedule_free()),
     "inject_hyperparams": optax.inject_hyperparams(schedule_free)(0.3),
     "loss scale": dynamic_loss_scale(schedule_free(), init_scale=1),
+    "flatten": optax.flatten(schedule_free()),
     "partition": optax.partition({"free": schedule_free(), "other": schedule_free()}, LABELS),
 }
 
@@ -91,9 +100,9 @@ def evaluation_point():
 
 
 @pytest.mark.parametrize("name", WRAPPED)
-def test_a_schedule_free_optimizer_is_found_inside_others(name, evaluation_point):
+def test_a_schedule_free_optimizer_is_found_inside_others(name, evaluation_point, tmp_path):
     history, state = descend(WRAPPED[name])
-    for form in (state, plain(state)):  # A stored checkpoint has the second.
+    for form in (state, as_stored(state, tmp_path)):
         assert_close(evaluation_params(form, history[-1]), evaluation_point)
 
 
@@ -104,12 +113,14 @@ def test_a_group_that_is_not_schedule_free_keeps_its_weights(evaluation_point):
     assert_close(evaluation_params(state, history[-1]), wanted)
 
 
-def test_the_average_wins_over_a_schedule_free_optimizer_inside_it():
+def test_the_average_wins_over_a_schedule_free_optimizer_inside_it(tmp_path):
     history, state = descend(average_weights(schedule_free(), 0.5))
-    assert_close(evaluation_params(plain(state), history[-1]), numpy_average(history, 0.5))
+    assert_close(
+        evaluation_params(as_stored(state, tmp_path), history[-1]), numpy_average(history, 0.5)
+    )
 
 
-def test_a_state_over_other_paths_gives_the_training_weights_with_a_warning():
-    state = optax.flatten(schedule_free()).init(PARAMS)
-    with pytest.warns(UserWarning, match="eval_variables holds the training weights"):
-        assert evaluation_params(state, PARAMS) is PARAMS
+def test_a_state_that_cannot_be_matched_with_the_parameters_is_refused():
+    groups = {"free": optax.flatten(schedule_free()), "other": optax.sgd(0.1)}
+    with pytest.raises(ValueError, match="the model has no such parameter"):
+        evaluation_params(optax.partition(groups, LABELS).init(PARAMS), PARAMS)

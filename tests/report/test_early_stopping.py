@@ -85,18 +85,20 @@ def test_preemptions_do_not_move_the_stop():
 
 def test_a_preempted_checkpoint_needs_no_metric_and_its_value_never_wins():
     stopping = EarlyStopping("score", mode="min", patience=1)
-    state = stopping(scored(1, 1.0)).stage_state
-    assert stopping(checkpoint(2).replace(is_preempted=True)).stage_state == state
-    assert stopping(scored(3, 0.0, is_preempted=True)).stage_state == state
+    stopping(scored(1, 1.0))
+    before = repr(stopping)
+    assert not stopping(checkpoint(2).replace(is_preempted=True)).should_stop
+    assert not stopping(scored(3, 0.0, is_preempted=True)).should_stop
+    assert repr(stopping) == before
 
 
 @pytest.mark.parametrize(("patience", "stays"), [(1, True), (2, False)])
 def test_a_stopped_run_stays_stopped_unless_it_gets_more_patience(patience, stays):
     first = EarlyStopping("score", mode="min", patience=1)
-    (key,) = first(scored(1, 1.0)).stage_state
-    state = first(scored(2, 2.0)).stage_state
-    assert state[f"stopped/{key}"] is True
+    first(scored(1, 1.0))
+    stopped = first(scored(2, 2.0))
+    assert stopped.should_stop
     resumed = EarlyStopping("score", mode="min", patience=patience)
-    for point in scored(2, 2.0, state), scored(3, 0.5, state):
-        assert (f"stopped/{key}" in resumed(point).stage_state) == resumed.should_stop == stays
+    for point in scored(2, 2.0, stopped.stage_state), scored(3, 0.5, stopped.stage_state):
+        assert resumed(point).should_stop == resumed.should_stop == stays
     assert resumed.best_step == (1 if stays else 3)

@@ -3,20 +3,22 @@
 import jax
 import pytest
 
-from flax_extra._internal.origin import Origin, Work, with_origin
 from flax_extra.report import Profiler, Throughput
-from flax_extra.state import Checkpoint
+from flax_extra.state import Checkpoint, Interval
 from tests.report.events import small_loop
 
 
 def test_throughput_divides_by_the_elapsed_time():
-    def figures(work, **metrics):
+    def figures(interval, **metrics):
         point = Checkpoint(1, elapsed_time=2.0, metrics={"train": metrics})
-        return Throughput()(with_origin(point, Origin(work=work), trained=False)).metrics["train"]
+        return Throughput()(point.replace(interval=interval)).metrics["train"]
 
     assert figures(None) == {}
-    assert figures(Work(10, None, 0.5)) == {"examples_per_second": 5, "data_wait_fraction": 0.25}
-    assert figures(Work(10, 80, 0), examples_per_second=1) == {
+    assert figures(Interval(0, 10, None, 0.5)) == {
+        "examples_per_second": 5,
+        "data_wait_fraction": 0.25,
+    }
+    assert figures(Interval(0, 10, 80, 0), examples_per_second=1) == {
         "examples_per_second": 1,
         "terms_per_second": 40,
         "data_wait_fraction": 0,

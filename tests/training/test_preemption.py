@@ -214,7 +214,7 @@ def test_two_processes_stop_in_an_evaluation_and_on_a_signal_during_start_up(tmp
     """
     statuses, outputs = run_two(code, tmp_path)
     assert statuses == [143, 143], "".join(stderr for _, stderr in outputs)
-    assert [stdout for stdout, _ in outputs] == ["saved 1 True nan\n"] * 2
+    assert [stdout for stdout, _ in outputs] == ["saved 1 True nan\n" * 2] * 2
     assert CheckpointFileReader(tmp_path).read().is_preempted
 
 

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from flax_extra._internal.origin import origin_of
 from flax_extra._internal.trees import by_name
 from flax_extra.sharding import Placement
 from flax_extra.state import Checkpoint, TrainState
@@ -34,7 +33,7 @@ class Arrays(NamedTuple):
         return Checkpoint(step, self.frozen.merged(params), model_state, optimizer_state)
 
 
-class Blueprint(NamedTuple):
+class Template(NamedTuple):
     """`Arrays` whose leaves are `jax.ShapeDtypeStruct`s with shardings."""
 
     shapes: Arrays
@@ -67,7 +66,8 @@ class Blueprint(NamedTuple):
 
     def check_trainable(self, checkpoint: Checkpoint) -> None:
         """Raises unless the checkpoint was trained with the same parameters frozen."""
-        then, now = origin_of(checkpoint).frozen, self.shapes.frozen.leaves.keys()
+        then = checkpoint.frozen_paths
+        now = self.shapes.frozen.leaves.keys()
         is_same_model = by_name(checkpoint.model_params).keys() == set(self._param_names)
         if is_same_model and (changed := sorted(then ^ now)):
             was, is_now = ("frozen", "trains") if changed[0] in then else ("trained", "is frozen")

@@ -7,13 +7,13 @@ import numpy as np
 
 from flax_extra.optimizer import is_static_loss_scale
 from flax_extra.step import StepTask, TrainTask
-from flax_extra.training._blueprint import Arrays
 from flax_extra.training._hyperparameters import Hyperparameters
-from flax_extra.training._resume import LoopState
+from flax_extra.training._loop_state import LoopState
 from flax_extra.training._start import Source, Starter
+from flax_extra.training._template import Arrays
 
 
-class Script:
+class Settings:
     """What the script asks for that a checkpoint would otherwise override or hide.
 
     Attributes:
@@ -23,7 +23,7 @@ class Script:
 
     def __init__(self, task: TrainTask | StepTask, starter: Starter, key: jax.Array) -> None:
         is_static = isinstance(task, TrainTask) and is_static_loss_scale(task.optimizer)
-        shapes = starter.blueprint.shapes.state.optimizer_state
+        shapes = starter.template.shapes.state.optimizer_state
         self.hyperparameters = Hyperparameters(shapes, has_static_scale=is_static)
         indices = list(self.hyperparameters.constants.values())
         values = self.hyperparameters.values(
