@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import ClassVar, Literal, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.files import local_folder
@@ -215,6 +217,11 @@ class BestReader(Reader):
         _, metric, group = self._criterion
         return f"{type(self).__name__}({str(self.dir)!r}, {metric=}, {group=})"
 
+    def variables(self, step: int | None = None) -> dict[str, PyTree]:
+        """Returns the weights that earned the score: the `eval_variables` of `read(step)`."""
+        variables: dict[str, PyTree] = jax.tree.map(_on_host, self.read(step).eval_variables)
+        return variables
+
     def _choices(self) -> list[Path]:
         ranked = _retention.ranked(self._series, self._criterion)
         # A step whose metric cannot be read may have been the best, so its damage is reported.
@@ -258,6 +265,13 @@ class HighestCheckpointFileReader(BestReader):
 def find_stored(reader: Reader) -> Stored | None:
     """Returns the checkpoint to resume from, if there is one. All processes must call it."""
     return reader._find()
+
+
+def _on_host(leaf: PyTree) -> PyTree:
+    """A random key has no form in NumPy."""
+    if isinstance(leaf, jax.Array) and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return np.array(leaf)
+    return leaf
 
 
 def _newest_first(series: list[Path]) -> list[Path]:

@@ -20,7 +20,8 @@ def conform(stored: Checkpoint, template: Checkpoint) -> Checkpoint:
     """Returns `stored` with its arrays in the tree structures of `template`.
 
     Raises:
-        ValueError: If a leaf is in only one of them, or differs in shape or dtype.
+        ValueError: If a leaf is in only one of them, or differs in shape or dtype. One in half
+            precision fits a float32 one, and is left as it is.
     """
     require_fit(stored, template)
     found, wanted = all_leaves(stored), all_leaves(template)
@@ -61,7 +62,10 @@ def _fits(stored: PyTree, wanted: PyTree) -> bool:
     if not (hasattr(stored, "dtype") and hasattr(wanted, "dtype")):
         return type(stored) is type(wanted)
     on_device = jax.dtypes.canonicalize_dtype(wanted.dtype, allow_extended_dtype=True)
-    return bool(stored.shape == wanted.shape and stored.dtype in (wanted.dtype, on_device))
+    # Half-precision weights, and the moments that follow them, become float32 in a loop.
+    is_widened = stored.dtype in (jnp.bfloat16, jnp.float16) and wanted.dtype == jnp.float32
+    has_type = is_widened or stored.dtype in (wanted.dtype, on_device)
+    return bool(stored.shape == wanted.shape and has_type)
 
 
 def _kind(leaf: object) -> type | None:
