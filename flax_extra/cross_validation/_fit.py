@@ -150,10 +150,13 @@ def train(
 
 def _one_array(apply: Apply, variables: Variables, x: jax.Array, **options: object) -> PyTree:
     result = apply(variables, x, **options)
-    outputs = result if options.get("mutable", False) is False else result[0]
+    check_one_array(result if options.get("mutable", False) is False else result[0])
+    return result
+
+
+def check_one_array(outputs: object) -> None:
     if not hasattr(outputs, "shape"):
         raise ValueError(f"the model must return one array, but gave a {type(outputs).__name__}")
-    return result
 
 
 def _naming_the_fold(

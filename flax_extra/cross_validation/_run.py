@@ -1,17 +1,16 @@
 """Runs a learner over every fold."""
 
-import functools
 import os
 
 from numpy.typing import ArrayLike
 
 from flax_extra._internal.checks import whole_number
-from flax_extra.cross_validation._features import Array, Table, as_table, take
+from flax_extra.cross_validation._features import Table, as_table, take
 from flax_extra.cross_validation._fit import Fold, train
 from flax_extra.cross_validation._learner import Learner
 from flax_extra.cross_validation._problems import pose
 from flax_extra.cross_validation._result import CrossValidationResult, FoldResult
-from flax_extra.cross_validation._setup import describe_setup, reproduces
+from flax_extra.cross_validation._setup import describe_setup
 from flax_extra.cross_validation._splits import Splits, make_splits
 from flax_extra.cross_validation._store import FoldStore
 
@@ -66,21 +65,15 @@ def cross_validate(
     )
     folds = {Fold(r, f): split for r, repeat in enumerate(plan) for f, split in enumerate(repeat)}
 
-    def test_outputs(learner: Learner, fold: Fold) -> Array:
-        rows, test_rows = folds[fold]
-        return train(learner, problem, take(x, rows), y[rows], fold).outputs(take(x, test_rows))
-
     store = None
     if output_dir is not None:
-        setup = describe_setup(learner, problem, x, y, plan)
-        store = FoldStore(
-            output_dir, setup, folds, functools.partial(reproduces, learner, test_outputs)
-        )
+        store = FoldStore(output_dir, describe_setup(learner, problem, x, y, plan))
     results = []
-    for fold, (_, rows) in folds.items():
+    for fold, (train_rows, rows) in folds.items():
         outputs = None if store is None else store.read(fold)
         if outputs is None:
-            outputs = test_outputs(learner, fold)
+            trained = train(learner, problem, take(x, train_rows), y[train_rows], fold)
+            outputs = trained.outputs(take(x, rows))
             if store is not None:
                 store.write(fold, outputs)
         scores = problem.scores(outputs, y[rows])

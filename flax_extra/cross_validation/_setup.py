@@ -1,42 +1,31 @@
-"""Describes a cross-validation, so that a change is noticed in any later process.
+"""Describes a cross-validation, so that a change is noticed in any later process."""
 
-A model, a loss or an optimizer is known by the program that JAX makes of it. That covers what
-no `repr` shows, such as a rate inside a closure or a global that a method reads, and ignores
-what does not matter, such as names and addresses. A program that includes this library's code,
-such as SINGD's, may change with the library's version while its results do not. `reproduces`
-settles that case by experiment.
-"""
-
-import dataclasses
+import functools
 import hashlib
 import sys
-import types
-import warnings
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Iterable
 from typing import NamedTuple
 
+import flax
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
+import flax_extra
 from flax_extra.cross_validation._encoders import Encoder
 from flax_extra.cross_validation._features import Array, Table, is_frame, take
-from flax_extra.cross_validation._fit import Fold
+from flax_extra.cross_validation._fit import check_one_array
 from flax_extra.cross_validation._learner import Learner
 from flax_extra.cross_validation._problems import Problem
+from flax_extra.cross_validation._programs import (
+    first_update,
+    in_both_modes,
+    is_plain_optax,
+    program_digest,
+)
 from flax_extra.cross_validation._splits import Split
-from flax_extra.optimizer import value_and_grad
 from flax_extra.precision import allowing_fused_attention, as_policy
-from flax_extra.random import into_collection
-from flax_extra.step import Forward, Streams, modes, update_optimizer
-from flax_extra.typing import Params, PyTree, Variables
-
-# How far a fold's outputs may be from the stored ones, as a share of their largest deviation.
-_TOLERANCE = 1e-4
-# A relative change in the initial weights that stands for rounding, and a margin on its effect.
-_ROUNDING, _ROUNDING_MARGIN = 1e-6, 10
+from flax_extra.step import modes
 
 
 class Setup(NamedTuple):
@@ -47,14 +36,14 @@ class Setup(NamedTuple):
     Attributes:
         settings: The data, the splits and the learner's plain settings.
         programs: A digest of the model's program, the loss's and the optimizer's.
-        library: A digest of this library's source.
-        is_optimizer_foreign: Whether the optimizer runs none of this library's code.
+        versions: The packages whose upgrade may change a program.
+        has_plain_optimizer: Whether the optimizer runs none of this library's code.
     """
 
     settings: dict[str, object]
     programs: dict[str, str]
-    library: str
-    is_optimizer_foreign: bool
+    versions: dict[str, str]
+    has_plain_optimizer: bool
 
 
 def describe_setup(
@@ -74,60 +63,28 @@ def describe_setup(
         "batch_size": int(learner.batch_size),
         "preprocess": bool(learner.preprocess),
         "precision": _precision(learner),
-        "JAX version": jax.__version__,
     }
+    versions = {
+        "JAX version": jax.__version__,
+        "Flax version": flax.__version__,
+        "Optax version": optax.__version__,
+        "flax_extra version": flax_extra.__version__,
+    }
+    model = modes(learner.model)
+    run_model = functools.partial(in_both_modes, model)
+    update = functools.partial(first_update, model, learner.optimizer)
+    targets = problem.training_targets(y[batch])
+    key = jax.random.key(0)
     with allowing_fused_attention(as_policy(learner.precision)):
-        programs, is_foreign = _programs(
-            learner, problem, inputs, problem.training_targets(y[batch])
-        )
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    library = _digest(np.frombuffer(path.read_bytes(), np.uint8) for path in sources)
-    return Setup(settings, programs, library, is_foreign)
-
-
-def reproduces(
-    learner: Learner, test_outputs: Callable[[Learner, Fold], Array], fold: Fold, stored: Array
-) -> bool:
-    """Trains a finished fold again, and says whether it gives the stored outputs up to rounding."""
-    learner = dataclasses.replace(learner, on_step=None)
-    try:
-        found = test_outputs(learner, fold)
-        if found.shape != stored.shape:
-            return False
-        distance = np.abs(found - stored).max()
-        if distance <= _TOLERANCE * np.abs(stored - stored.mean()).max():
-            return True
-        # Long training amplifies rounding, so measure how much it does here.
-        sensitivity = np.abs(test_outputs(_with_other_rounding(learner), fold) - found).max()
-    except FloatingPointError:  # The stored fold did not diverge.
-        return False
-    if not distance <= _ROUNDING_MARGIN * sensitivity:
-        return False
-    warnings.warn(
-        "output_dir holds folds from another version of flax_extra, and they are kept. Trained "
-        f"again, {fold} differs from them by {distance:.2g}, while rounding alone moves it by "
-        f"{sensitivity:.2g}, so a change to the model, the loss or the optimizer could go "
-        "unnoticed: if you made one, choose another output_dir",
-        stacklevel=5,
-    )
-    return True
-
-
-def _with_other_rounding(learner: Learner) -> Learner:
-    init, apply, eval_apply = modes(learner.model)
-
-    def nudged(weights: jax.Array) -> jax.Array:
-        if not jnp.issubdtype(weights.dtype, jnp.floating):
-            return weights
-        noise = jax.random.normal(jax.random.key(0), weights.shape, weights.dtype)
-        return weights * (1 + _ROUNDING * noise)
-
-    def nudged_init(*arguments: PyTree) -> Variables:
-        variables = init(*arguments)
-        return {**variables, "params": jax.tree.map(nudged, variables["params"])}
-
-    model = types.SimpleNamespace(init=nudged_init, apply=apply, eval_apply=eval_apply)
-    return dataclasses.replace(learner, model=model)
+        variables, ((outputs,), _), _ = jax.eval_shape(run_model, key, inputs)
+        check_one_array(outputs)
+        programs = {
+            "model": program_digest(run_model, key, inputs),
+            "loss": program_digest(problem.loss, outputs, *targets),
+            "optimizer": program_digest(update, key, variables, inputs),
+        }
+    state = jax.eval_shape(learner.optimizer.init, variables["params"])
+    return Setup(settings, programs, versions, is_plain_optax(state))
 
 
 def _precision(learner: Learner) -> str:
@@ -135,55 +92,6 @@ def _precision(learner: Learner) -> str:
     if (policy := as_policy(learner.precision)) is None:
         return "None"
     return f"Policy(compute_dtype={policy.compute_dtype!r}, master_dtype={policy.master_dtype!r})"
-
-
-def _programs(
-    learner: Learner, problem: Problem, x: Array, targets: tuple[Array, ...]
-) -> tuple[dict[str, str], bool]:
-    """Returns the digests, and whether the optimizer runs none of this library's code."""
-    init, train_apply, eval_apply = modes(learner.model)
-    optimizer = optax.with_extra_args_support(learner.optimizer)
-
-    def model(key: jax.Array, x: Array) -> PyTree:
-        variables = init(into_collection(key, Streams().for_init), x)
-        trained = Forward(train_apply, None, None, mutable=True)(variables, (x,), key)
-        return variables, trained, Forward(eval_apply, None, None)(variables, (x,), key)
-
-    def step(key: jax.Array, variables: Variables, x: Array) -> PyTree:
-        def total(params: Params) -> PyTree:
-            forward = Forward(train_apply, None, None, mutable=True)
-            outputs, _ = forward({**variables, "params": params}, (x,), key)
-            return outputs[0].sum()
-
-        params = variables["params"]
-        state = optimizer.init(params)
-        if is_foreign:
-            (value, grads), curvature = jax.value_and_grad(total)(params), None
-        else:
-            value, grads, curvature = value_and_grad(total, state)(params)
-        given = {"value": value} | ({} if curvature is None else {"curvature": curvature})
-        on_demand = {"grad": grads, "value_fn": total}
-        return update_optimizer(optimizer, grads, state, params, given, on_demand)
-
-    key = jax.random.key(0)
-    variables, (outputs, _), _ = jax.eval_shape(model, key, x)
-    state = jax.eval_shape(optimizer.init, variables["params"])
-    is_foreign = not any(map(_is_ours, jax.tree.leaves(state, is_leaf=_is_ours)))
-    programs = {
-        "model": _program(model, key, x),
-        "loss": _program(problem.loss, outputs[0], *targets),
-        "optimizer": _program(step, key, variables, x),
-    }
-    return programs, is_foreign
-
-
-def _is_ours(node: object) -> bool:
-    return type(node).__module__.startswith("flax_extra.")
-
-
-def _program(function: Callable[..., PyTree], *arguments: PyTree) -> str:
-    text = jax.jit(lambda *values: function(*values)).lower(*arguments).as_text()
-    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _table_parts(x: Table) -> list[Array]:

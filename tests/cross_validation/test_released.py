@@ -1,11 +1,13 @@
 """What earlier releases stored opens whole."""
 
 import dataclasses
+import json
 import shutil
 from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 from flax_extra.cross_validation import cross_validate
@@ -43,6 +45,48 @@ def test_folds_open_without_training(release, name, tmp_path):
         else:
             chosen = outputs.argmax(1) if outputs.shape[1] > 1 else (outputs[:, 0] > 0).astype(int)
             np.testing.assert_array_equal(fold.predictions, result.classes[chosen])
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_an_unfinished_folder_goes_on_with_the_same_results(release, tmp_path):
+    folder = copy_of_folds(release, "numbers", tmp_path)
+    lost = np.load(folder / "repeat_0_fold_1.npz")["outputs"]
+    (folder / "repeat_0_fold_1.npz").unlink()
+    result, trained = run_and_watch("numbers", folder)
+    assert trained == {1}
+    np.testing.assert_allclose(result.folds[1].predictions, lost, atol=1e-5)
+    assert run_and_watch("numbers", folder)[1] == set()
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_least_change_to_an_optax_optimizer_is_refused(release, tmp_path):
+    folder = copy_of_folds(release, "numbers", tmp_path)
+    with pytest.raises(ValueError, match="with changed optimizer"):
+        run_and_watch("numbers", folder, optimizer=optax.sgd(0.100001))
+
+
+def test_folds_of_another_loss_are_set_aside(tmp_path):
+    def loss(outputs, y):
+        return optax.huber_loss(outputs, y, delta=0.1).mean()
+
+    folder = copy_of_folds("b304279", "numbers", tmp_path)
+    before = {path.name: path.read_bytes() for path in folder.iterdir()}
+    with pytest.warns(UserWarning, match="their loss cannot be shown.*earlier_1"):
+        result, trained = run_and_watch("numbers", folder, loss=loss)
+    assert trained == {0, 1}
+    fresh, _ = run_and_watch("numbers", None, loss=loss)
+    np.testing.assert_array_equal(result.predictions, fresh.predictions)
+    assert {path.name: path.read_bytes() for path in (folder / "earlier_1").iterdir()} == before
+    assert run_and_watch("numbers", folder, loss=loss)[1] == set()
+
+
+def test_a_folder_that_b304279_continued_with_another_loss_is_set_aside(tmp_path):
+    folder = copy_of_folds("b304279", "numbers", tmp_path)
+    setup = json.loads((folder / "setup.json").read_text())
+    setup["verified"]["loss"] = "0" * 64
+    (folder / "setup.json").write_text(json.dumps(setup))
+    with pytest.warns(UserWarning, match="their loss cannot be shown"):
+        assert run_and_watch("numbers", folder)[1] == {0, 1}
 
 
 @pytest.mark.parametrize("name", SETUPS)

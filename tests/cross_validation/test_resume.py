@@ -1,5 +1,4 @@
 import dataclasses
-import json
 import shutil
 import subprocess
 import sys
@@ -11,9 +10,8 @@ import optax
 import pandas as pd
 import pytest
 
+import flax_extra
 from flax_extra.cross_validation import Learner, cross_validate
-from flax_extra.cross_validation._fit import Fold
-from flax_extra.cross_validation._setup import reproduces
 from flax_extra.optimizer import singd
 from tests.cross_validation.models import MLP, blobs
 
@@ -115,54 +113,32 @@ def test_folds_of_an_unknown_setup_are_refused(folder):
         run(folder)
 
 
-def as_if_from_another_version(folder, *programs):
-    """Rewrites a folder as a version leaves it that makes other programs of the same set-up."""
-    setup = json.loads((folder / "setup.json").read_text())
-    del setup["verified"]
-    setup |= dict.fromkeys(programs, "0" * 64)
-    (folder / "setup.json").write_text(json.dumps(setup))
-    for fold, path in enumerate(sorted(folder.glob("*.npz"))):
-        with np.load(path) as stored:
-            outputs = stored["outputs"]
-        np.savez(path, outputs=outputs, stamp=json.dumps([0, fold, setup], sort_keys=True))
-
-
 @pytest.mark.slow
-def test_folds_of_another_version_resume_if_they_can_be_reproduced(tmp_path):
+def test_after_an_upgrade_only_doubtful_folds_are_trained_again(tmp_path, monkeypatch):
     def options(rate):
         return {"model": nn.Dense(3), "optimizer": singd(rate), "n_epochs": 2, "splits": 2}
 
     whole = run(tmp_path, **options(0.05))
-    as_if_from_another_version(tmp_path, "optimizer")
-    (tmp_path / "repeat_0_fold_1.npz").unlink()
     with pytest.raises(ValueError, match="with changed optimizer"):
-        run(tmp_path, **options(0.051))
+        run(tmp_path, **options(0.0500001))
+    monkeypatch.setattr(flax_extra, "__version__", "a later one")
+    (tmp_path / "repeat_0_fold_1.npz").unlink()
     for missing in {1}, set():
         result, trained = run_and_watch(tmp_path, **options(0.05))
         assert trained == missing
         np.testing.assert_array_equal(result.probabilities, whole.probabilities)
+    with pytest.warns(UserWarning, match="their optimizer cannot be shown"):
+        assert run_and_watch(tmp_path, **options(0.051))[1] == {0, 1}
     with pytest.raises(ValueError, match="with changed optimizer"):
-        run(tmp_path, **options(0.0500001))
+        run(tmp_path, **options(0.05))
+    assert run_and_watch(tmp_path / "earlier_1", **options(0.05))[1] == set()
 
 
-def test_the_least_change_to_an_optax_optimizer_is_noticed_across_versions(folder):
-    as_if_from_another_version(folder)
-    assert run_and_watch(folder)[1] == set()
-    with pytest.raises(ValueError, match="with changed optimizer"):
-        run(folder, optimizer=optax.adam(optax.linear_schedule(1e-2, 1.0001e-3, 50)))
-
-
-def test_a_fold_that_rounding_moves_as_much_is_kept_with_a_warning():
-    stored = np.array([0.0, 1.0])
-
-    def verdict(*shifts):
-        trials = iter(shifts)
-        return reproduces(LEARNER, lambda *_: stored + next(trials), Fold(0, 0), stored)
-
-    assert verdict(1e-6)
-    assert not verdict(0.1, 0.1001)
-    with pytest.warns(UserWarning, match="rounding alone moves it by 0.2"):
-        assert verdict(0.1, -0.1)
+@pytest.mark.slow
+def test_sharpness_aware_minimisation_can_be_stored(tmp_path):
+    optimizer = optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.01))
+    run(tmp_path, optimizer=optimizer, n_epochs=1)
+    assert run_and_watch(tmp_path, optimizer=optimizer, n_epochs=1)[1] == set()
 
 
 @pytest.mark.slow
