@@ -9,12 +9,12 @@ from typing import Literal, Self
 import numpy as np
 
 from flax_extra.cross_validation._features import (
-    Array,
     Column,
+    NumpyArray,
     Table,
     categories,
     holds_numbers,
-    is_frame,
+    is_data_frame,
     numbers,
     storable,
 )
@@ -28,11 +28,11 @@ _MAX_CATEGORIES = 1000
 class Scaler:
     """Standardises each column. A missing value becomes the mean."""
 
-    mean: Array
-    deviation: Array
+    mean: NumpyArray
+    deviation: NumpyArray
 
     @classmethod
-    def fit(cls, values: Array) -> Self:
+    def fit(cls, values: NumpyArray) -> Self:
         values = np.asarray(values, np.float64)
         known = ~np.isnan(values)
         n_known = np.maximum(known.sum(axis=0), 1)
@@ -42,7 +42,7 @@ class Scaler:
         varies = np.fmax.reduce(values) > np.fmin.reduce(values)
         return cls(mean, np.where(varies & (deviation > 0), deviation, 1.0))
 
-    def __call__(self, values: Array) -> Array:
+    def __call__(self, values: NumpyArray) -> NumpyArray:
         scaled = (values - self.mean) / self.deviation
         return np.where(np.isnan(scaled), 0, scaled).astype(np.float32)
 
@@ -59,7 +59,7 @@ class _Scaled:
     def fit(cls, column: Column) -> Self:
         return cls(_unit(column), Scaler.fit(numbers(column)))
 
-    def __call__(self, column: Column) -> Array:
+    def __call__(self, column: Column) -> NumpyArray:
         if column.isna().all():  # Such a column may have any dtype.
             return np.zeros(len(column), np.float32)
         return self.scaler(numbers(column))
@@ -87,7 +87,7 @@ class _OneHot:
         slots = {storable(v): slot for slot, v in enumerate([*declared, None]) if v in counts}
         return cls(slots, len(declared) + 1)
 
-    def __call__(self, column: Column) -> Array:
+    def __call__(self, column: Column) -> NumpyArray:
         """Returns each row's slot, or -1."""
         values = categories(column)
         slots = {value: self.slots.get(storable(value), -1) for value in set(values)}
@@ -120,7 +120,7 @@ class EncodedFrame:
     def __len__(self) -> int:
         return len(self._scaled)
 
-    def __getitem__(self, rows: Array | slice) -> Array:
+    def __getitem__(self, rows: NumpyArray | slice) -> NumpyArray:
         slots = self._slots[rows]
         inputs = np.zeros((len(slots), self._width), np.float32)
         inputs[:, self._scaled_at] = self._scaled[rows]
@@ -129,7 +129,7 @@ class EncodedFrame:
         return inputs
 
 
-Inputs = Array | EncodedFrame
+Inputs = NumpyArray | EncodedFrame
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ class Encoder:
 
     @classmethod
     def fit(cls, x: Table, *, preprocess: bool) -> Self:
-        if is_frame(x):
+        if is_data_frame(x):
             columns = [_Scaled.fit(c) if holds_numbers(c) else _OneHot.fit(c) for _, c in x.items()]
             return cls((sum(column.width for column in columns),), "float32", columns=columns)
         if preprocess and x.ndim == 2 and x.dtype.kind == "f":
@@ -187,7 +187,7 @@ class Encoder:
             cast = x.astype(self.dtype, copy=False)
         return cast if cast is x or np.array_equal(cast, x) else x
 
-    def sample(self, n_rows: int) -> Array:
+    def sample(self, n_rows: int) -> NumpyArray:
         """Returns made-up inputs, the same in every process."""
         shape = (n_rows, *self.row_shape)
         fractions = np.arange(math.prod(shape)).reshape(shape) * 0.618 % 1

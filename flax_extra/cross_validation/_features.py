@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
+NumpyArray: TypeAlias = NDArray[Any]
 # pandas is optional, so its types cannot be named.
 Table: TypeAlias = Any
 """An array, a DataFrame, or whatever converts to one, with a row for each example."""
@@ -18,7 +18,7 @@ Column: TypeAlias = Any
 _NUMBERS_AS_OBJECTS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean"}
 
 
-def is_frame(x: object) -> bool:
+def is_data_frame(x: object) -> bool:
     """Whether `x` is a pandas DataFrame, without importing pandas."""
     return isinstance(x, getattr(sys.modules.get("pandas"), "DataFrame", ()))
 
@@ -26,7 +26,7 @@ def is_frame(x: object) -> bool:
 def as_table(x: Table, *, preprocess: bool, may_miss: bool = False) -> Table:
     """Returns `x` as a DataFrame to encode or as an array of numbers, or says what is wrong."""
     x = _as_frame(x)
-    if not (preprocess and is_frame(x)):
+    if not (preprocess and is_data_frame(x)):
         x = _as_array(x)
     if 0 in x.shape:
         raise ValueError(f"x is empty: it has shape {x.shape}")
@@ -34,7 +34,7 @@ def as_table(x: Table, *, preprocess: bool, may_miss: bool = False) -> Table:
     return x
 
 
-def plain_array(values: Table) -> Array:
+def plain_array(values: Table) -> NumpyArray:
     """As `np.asarray`, which would unmask what is masked, and not know bfloat16 for a float."""
     if isinstance(values, np.ma.MaskedArray) and values.mask.any():
         is_numeric = values.dtype.kind in "biuf"
@@ -43,9 +43,9 @@ def plain_array(values: Table) -> Array:
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
 
-def take(x: Table, rows: Array) -> Table:
+def take_rows(x: Table, rows: NumpyArray) -> Table:
     """Selects rows by position."""
-    return x.iloc[rows] if is_frame(x) else x[rows]
+    return x.iloc[rows] if is_data_frame(x) else x[rows]
 
 
 def storable(value: Hashable) -> Hashable:
@@ -58,10 +58,10 @@ def storable(value: Hashable) -> Hashable:
 def column_names(x: Table) -> list[Hashable] | None:
     """Returns the names of a DataFrame's columns, or `None` for an array."""
     x = _as_frame(x)
-    return list(map(storable, x.columns)) if is_frame(x) else None
+    return list(map(storable, x.columns)) if is_data_frame(x) else None
 
 
-def select(x: Table, names: Sequence[Hashable]) -> Table:
+def columns_by_name(x: Table, names: Sequence[Hashable]) -> Table:
     """Returns the columns that `column_names` listed for another DataFrame, in that order."""
     x, given = _as_frame(x), column_names(x)
     if given is None:
@@ -92,7 +92,7 @@ def _listed(names: Sequence[Hashable]) -> str:
 
 
 def _as_frame(x: Table) -> Table:
-    return x.to_frame() if hasattr(x, "to_frame") and not is_frame(x) else x
+    return x.to_frame() if hasattr(x, "to_frame") and not is_data_frame(x) else x
 
 
 def holds_numbers(column: Column) -> bool:
@@ -102,7 +102,7 @@ def holds_numbers(column: Column) -> bool:
     return column.dtype.kind in "biufmM"
 
 
-def numbers(column: Column) -> Array:
+def numbers(column: Column) -> NumpyArray:
     """Returns the column as floats, with dates and durations in seconds."""
     if column.dtype.kind == "M":
         column = column - sys.modules["pandas"].Timestamp(0, tz=column.dt.tz)
@@ -130,8 +130,8 @@ def categories(column: Column) -> list[Hashable]:
     return [None if is_missing else value for value, is_missing in pairs]
 
 
-def _as_array(x: Table) -> Array:
-    if is_frame(x) and all(holds_numbers(column) for _, column in x.items()):
+def _as_array(x: Table) -> NumpyArray:
+    if is_data_frame(x) and all(holds_numbers(column) for _, column in x.items()):
         is_plain = x.to_numpy().dtype.kind in "biuf"
         x = x.to_numpy() if is_plain else np.transpose([numbers(c) for _, c in x.items()])
     array = plain_array(x.toarray() if hasattr(x, "toarray") else x)
@@ -144,7 +144,7 @@ def _as_array(x: Table) -> Array:
 
 
 def _check_finite(x: Table, *, may_miss: bool) -> None:
-    if is_frame(x):
+    if is_data_frame(x):
         parts = [(f"the column {n!r}", numbers(c)) for n, c in x.items() if holds_numbers(c)]
     else:
         parts = [("x", x)]

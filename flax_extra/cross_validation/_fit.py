@@ -6,24 +6,22 @@ import math
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from flax.errors import ModifyScopeVariableError
 
 from flax_extra.cross_validation._encoders import Encoder, Inputs, Scaler
-from flax_extra.cross_validation._features import Array, Table
+from flax_extra.cross_validation._features import NumpyArray, Table
 from flax_extra.cross_validation._problems import Problem, Regression
+from flax_extra.cross_validation._recipe import Recipe
 from flax_extra.cross_validation._splits import random_state
 from flax_extra.evaluation import predict
 from flax_extra.state import Progress
 from flax_extra.step import modes
 from flax_extra.training import TrainLoop, TrainTask
 from flax_extra.typing import Apply, PyTree, Variables
-
-if TYPE_CHECKING:
-    from flax_extra.cross_validation._learner import Learner
 
 _MODE_ADVICE = "give the model a `train` argument that switches it"
 
@@ -34,7 +32,7 @@ class _FullBatches:
     An epoch's last batch is filled up with rows from its first.
     """
 
-    def __init__(self, x: Inputs, targets: tuple[Array, ...], size: int, seed: int) -> None:
+    def __init__(self, x: Inputs, targets: tuple[NumpyArray, ...], size: int, seed: int) -> None:
         self._x, self._targets = x, targets
         self._size = min(size, len(x))
         self._random = random_state(seed)
@@ -42,7 +40,7 @@ class _FullBatches:
     def __len__(self) -> int:
         return math.ceil(len(self._x) / self._size)
 
-    def __iter__(self) -> Iterator[tuple[Array, tuple[Array, ...]]]:
+    def __iter__(self) -> Iterator[tuple[NumpyArray, tuple[NumpyArray, ...]]]:
         for rows in np.resize(self._random.permutation(len(self._x)), (len(self), self._size)):
             if jax.process_count() > 1:
                 rows = np.array_split(rows, jax.process_count())[jax.process_index()]
@@ -63,14 +61,14 @@ class Fold(NamedTuple):
 class Trained:
     """A model's variables, with the preprocessing that was fitted on the same rows."""
 
-    learner: "Learner"
+    learner: Recipe
     problem: Problem
     encoder: Encoder
     target_scaler: Scaler | None
     variables: Variables
     fold: Fold | None = None
 
-    def outputs(self, x: Table) -> Array:
+    def outputs(self, x: Table) -> NumpyArray:
         """Returns logits, or numbers in the targets' units, for the rows of a table."""
         outputs = self.apply(self.encoder(x))
         if (bad := np.argwhere(~np.isfinite(outputs))).size:
@@ -84,7 +82,7 @@ class Trained:
             return self.problem.restore_units(outputs, self.target_scaler)
         return outputs
 
-    def apply(self, inputs: Inputs) -> Array:
+    def apply(self, inputs: Inputs) -> NumpyArray:
         """Runs the model in evaluation mode, on encoded rows."""
         size = self.learner.batch_size
         # Full batches compile one shape. The first comes again at the end, with other random keys.
@@ -111,8 +109,8 @@ class Trained:
         return found[: len(inputs)]
 
 
-def train(
-    learner: "Learner", problem: Problem, x: Table, y: Array, fold: Fold | None = None
+def train_model(
+    learner: Recipe, problem: Problem, x: Table, y: NumpyArray, fold: Fold | None = None
 ) -> Trained:
     """Fits the preprocessing to a table, and trains a fresh model on it."""
     encoder = Encoder.fit(x, preprocess=learner.preprocess)

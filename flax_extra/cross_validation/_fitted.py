@@ -6,7 +6,6 @@ import json
 import os
 import zipfile
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -17,15 +16,22 @@ from flax_extra._internal.output import short_name
 from flax_extra._internal.trees import by_name, with_leaves
 from flax_extra._runtime.processes import on_first, to_host
 from flax_extra.cross_validation._encoders import Encoder, Scaler
-from flax_extra.cross_validation._features import Array, Table, as_table, column_names, select
-from flax_extra.cross_validation._fit import Trained, train
-from flax_extra.cross_validation._problems import Classification, Predictions, Regression, pose
+from flax_extra.cross_validation._features import (
+    NumpyArray,
+    Table,
+    as_table,
+    columns_by_name,
+)
+from flax_extra.cross_validation._fit import Trained
+from flax_extra.cross_validation._problems import (
+    Classification,
+    Predictions,
+    Regression,
+)
+from flax_extra.cross_validation._recipe import Recipe
 from flax_extra.random import into_collection
 from flax_extra.step import Streams, modes
 from flax_extra.typing import PyTree, Variables
-
-if TYPE_CHECKING:
-    from flax_extra.cross_validation._learner import Learner
 
 _FILE = "fitted.npz"
 _FORMAT = 1
@@ -41,7 +47,7 @@ class FittedLearner:
         self._trained, self._columns = trained, columns
 
     @property
-    def classes(self) -> Array | None:
+    def classes(self) -> NumpyArray | None:
         """The sorted labels, or `None` in regression."""
         return self._trained.problem.classes
 
@@ -50,7 +56,7 @@ class FittedLearner:
         """The trained variables. The model's `apply` takes them with preprocessed inputs."""
         return self._trained.variables
 
-    def predict(self, x: Table) -> Array:
+    def predict(self, x: Table) -> NumpyArray:
         """Returns a label, or numbers in the targets' units, for each row.
 
         Args:
@@ -59,7 +65,7 @@ class FittedLearner:
         """
         return self._predictions(x).values
 
-    def predict_proba(self, x: Table) -> Array:
+    def predict_proba(self, x: Table) -> NumpyArray:
         """Returns `[rows, classes]` probabilities, in the order of `classes`.
 
         Args:
@@ -105,7 +111,7 @@ class FittedLearner:
     def _predictions(self, x: Table) -> Predictions:
         encoder = self._trained.encoder
         if self._columns is not None:
-            x = select(x, self._columns)
+            x = columns_by_name(x, self._columns)
         if not encoder.columns:
             x = as_table(x, preprocess=False, may_miss=encoder.scaler is not None)
         else:
@@ -113,14 +119,7 @@ class FittedLearner:
         return self._trained.problem.predictions(self._trained.outputs(encoder.conform(x)))
 
 
-def fit(learner: "Learner", x: Table, y: Table) -> FittedLearner:
-    """Implements `Learner.fit`."""
-    table = as_table(x, preprocess=learner.preprocess)
-    problem, targets = pose(learner, y, n_rows=len(table))
-    return FittedLearner(train(learner, problem, table, targets), column_names(x))
-
-
-def load(learner: "Learner", folder: str | os.PathLike[str]) -> FittedLearner:
+def load_fitted(learner: Recipe, folder: str | os.PathLike[str]) -> FittedLearner:
     """Implements `Learner.load`."""
     path = local_folder("folder", folder) / _FILE
     if not path.is_file():
@@ -149,7 +148,7 @@ def load(learner: "Learner", folder: str | os.PathLike[str]) -> FittedLearner:
     return FittedLearner(trained, fields["columns"])
 
 
-def _shapes(learner: "Learner", encoder: Encoder, stored: Variables) -> Variables:
+def _shapes(learner: Recipe, encoder: Encoder, stored: Variables) -> Variables:
     """Returns the shapes of the model's variables, without the collections that training drops."""
     keys = into_collection(jax.random.key(0), Streams().for_init)
     shapes = jax.eval_shape(modes(learner.model).init, keys, encoder.sample(1))
@@ -167,12 +166,12 @@ def _first_difference(stored: Variables, wanted: Variables) -> str | None:
     return None
 
 
-def _sample_outputs(trained: Trained) -> Array:
+def _sample_outputs(trained: Trained) -> NumpyArray:
     """Shows what the model computes, which the shapes of its weights do not."""
     return trained.apply(trained.encoder.sample(_N_SAMPLE_ROWS))
 
 
-def _is_close(found: Array, saved: Array) -> bool:
+def _is_close(found: NumpyArray, saved: NumpyArray) -> bool:
     margin = _SAMPLE_TOLERANCE * np.abs(saved).max(initial=0, where=np.isfinite(saved))
     return found.shape == saved.shape and np.allclose(found, saved, atol=margin, equal_nan=True)
 

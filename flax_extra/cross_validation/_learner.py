@@ -1,24 +1,18 @@
 """A model with the recipe that trains it."""
 
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from dataclasses import dataclass
 
-import optax
-
-from flax_extra._internal.checks import check_optimizer, one_of, whole_number
 from flax_extra._internal.output import short_name
-from flax_extra.cross_validation._features import Table
-from flax_extra.cross_validation._fitted import FittedLearner, fit, load
-from flax_extra.precision import Policy, as_policy
-from flax_extra.state import Progress
-from flax_extra.step import check_metrics, is_objective, modes
-from flax_extra.typing import Loss, Metric
+from flax_extra.cross_validation._features import Table, as_table, column_names
+from flax_extra.cross_validation._fit import train_model
+from flax_extra.cross_validation._fitted import FittedLearner, load_fitted
+from flax_extra.cross_validation._problems import pose_problem
+from flax_extra.cross_validation._recipe import Recipe
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Learner:
+class Learner(Recipe):
     """An untrained model, and how to train it. It holds no weights.
 
     Attributes:
@@ -43,40 +37,6 @@ class Learner:
         seed: Fixes the splits and each fold's weights, batch order and dropout.
     """
 
-    model: Any
-    optimizer: optax.GradientTransformation = optax.adam(1e-3)
-    _: KW_ONLY
-    n_epochs: int = 10
-    batch_size: int = 64
-    task: Literal["classification", "regression"] | None = None
-    loss: Loss | None = None
-    metrics: Mapping[str, Metric] | None = None
-    preprocess: bool = True
-    precision: Policy | str | None = None
-    on_step: Callable[[Progress], object] | None = None
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        modes(self.model)
-        as_policy(self.precision)
-        check_optimizer(self.optimizer)
-        whole_number("n_epochs", self.n_epochs)
-        whole_number("batch_size", self.batch_size)
-        whole_number("seed", self.seed, minimum=0)
-        one_of("task", self.task, (None, "classification", "regression"))
-        for name, function in {"loss": self.loss, "on_step": self.on_step}.items():
-            if function is not None and not callable(function):
-                raise ValueError(f"{name} must be a function or None, but got {function!r}")
-        if self.loss is not None and is_objective(self.loss):
-            raise ValueError(
-                "a Learner scores its loss on stored outputs, so loss cannot be an objective: pass "
-                "a function of (outputs, targets), or train with a TrainLoop"
-            )
-        if self.metrics is not None:
-            check_metrics(self.metrics)
-            if "loss" in self.metrics:
-                raise ValueError("metrics has the name 'loss', which is taken: choose another")
-
     def fit(self, x: Table, y: Table) -> FittedLearner:
         """Fits the preprocessing and trains a fresh model, on all the rows.
 
@@ -91,7 +51,9 @@ class Learner:
             >>> fitted.predict([[3.0], [-3.0]]).tolist()
             ['yes', 'no']
         """
-        return fit(self, x, y)
+        table = as_table(x, preprocess=self.preprocess)
+        problem, targets = pose_problem(self, y, n_rows=len(table))
+        return FittedLearner(train_model(self, problem, table, targets), column_names(x))
 
     def load(self, folder: str | os.PathLike[str]) -> FittedLearner:
         """Returns a fitted model that was saved, with its weights in this learner's model.
@@ -102,7 +64,7 @@ class Learner:
         Raises:
             ValueError: If the file is damaged, or was saved from another model.
         """
-        return load(self, folder)
+        return load_fitted(self, folder)
 
     def __repr__(self) -> str:
         settings = f"n_epochs={self.n_epochs}, batch_size={self.batch_size}, seed={self.seed}"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,42 +11,40 @@ import optax
 
 from flax_extra._internal.whole_set import WholeSet
 from flax_extra.cross_validation._encoders import Scaler
-from flax_extra.cross_validation._features import Array, Table, plain_array
+from flax_extra.cross_validation._features import NumpyArray, Table, plain_array
+from flax_extra.cross_validation._recipe import Recipe
 from flax_extra.typing import Loss, Metric, Score
 
-if TYPE_CHECKING:
-    from flax_extra.cross_validation._learner import Learner
-
-Outputs = TypeVar("Outputs", Array, jax.Array)
+Outputs = TypeVar("Outputs", NumpyArray, jax.Array)
 
 
 class Predictions(NamedTuple):
-    values: Array
-    probabilities: Array | None
+    values: NumpyArray
+    probabilities: NumpyArray | None
 
 
 class Classification:
     """Targets are indices into `classes`."""
 
-    def __init__(self, learner: "Learner", classes: Array) -> None:
+    def __init__(self, learner: Recipe, classes: NumpyArray) -> None:
         self.classes = classes
         self.loss: Loss = learner.loss or self._cross_entropy
         self._own_metrics = learner.metrics or {}
         self.metrics = _per_batch({"accuracy": self._accuracy, **self._own_metrics})
 
-    def target_scaler(self, y: Array) -> None:
+    def target_scaler(self, y: NumpyArray) -> None:
         """Classes have no units."""
 
-    def training_targets(self, y: Array) -> tuple[Array, ...]:
+    def training_targets(self, y: NumpyArray) -> tuple[NumpyArray, ...]:
         """What the loss and the metrics get after the outputs."""
         return (y,)
 
-    def predictions(self, outputs: Array) -> Predictions:
+    def predictions(self, outputs: NumpyArray) -> Predictions:
         logits = np.asarray(self._logits(outputs), np.float64)
         odds = np.exp(logits - logits.max(axis=1, keepdims=True))
         return Predictions(self.classes[logits.argmax(axis=1)], odds / odds.sum(1, keepdims=True))
 
-    def scores(self, outputs: Array, y: Array) -> dict[str, float]:
+    def scores(self, outputs: NumpyArray, y: NumpyArray) -> dict[str, float]:
         # In double precision, so that it equals the accuracy of the predictions exactly.
         accuracy = float(np.mean(self.predictions(outputs).values == self.classes[y]))
         own = {**self._own_metrics, "loss": self.loss}
@@ -80,7 +78,7 @@ class Regression:
 
     classes = None
 
-    def __init__(self, learner: "Learner", row_shape: tuple[int, ...]) -> None:
+    def __init__(self, learner: Recipe, row_shape: tuple[int, ...]) -> None:
         self.row_shape = row_shape
         # A user's loss may depend on the units, as a Poisson loss does.
         self._standardises = learner.preprocess and learner.loss is None
@@ -92,19 +90,19 @@ class Regression:
     def loss(self, outputs: jax.Array, y: jax.Array, *scaler: jax.Array) -> Score:
         return self._loss(self._shaped(outputs), y)
 
-    def training_targets(self, y: Array) -> tuple[Array, ...]:
+    def training_targets(self, y: NumpyArray) -> tuple[NumpyArray, ...]:
         """The targets, then their mean and deviation: as data, so that no fold compiles anew."""
         scaler = self.target_scaler(y)
         units = (np.broadcast_to(part, y.shape) for part in (scaler.mean, scaler.deviation))
         return scaler(y), *(part.astype(np.float32) for part in units)
 
-    def restore_units(self, outputs: Array, scaler: Scaler) -> Array:
+    def restore_units(self, outputs: NumpyArray, scaler: Scaler) -> NumpyArray:
         return np.asarray(self._shaped(outputs) * scaler.deviation + scaler.mean)
 
-    def predictions(self, outputs: Array) -> Predictions:
+    def predictions(self, outputs: NumpyArray) -> Predictions:
         return Predictions(outputs, None)
 
-    def scores(self, outputs: Array, y: Array) -> dict[str, float]:
+    def scores(self, outputs: NumpyArray, y: NumpyArray) -> dict[str, float]:
         errors = np.mean(np.square(outputs - y), axis=0)
         varies = np.all(np.ptp(y, axis=0) > 0)
         return {
@@ -118,7 +116,7 @@ class Regression:
         own_loss = {} if self._loss is _squared_error else {"loss": self._loss}
         return {**self._own_metrics, **own_loss}
 
-    def target_scaler(self, y: Array) -> Scaler:
+    def target_scaler(self, y: NumpyArray) -> Scaler:
         return Scaler.fit(y) if self._standardises else Scaler(np.zeros(1), np.ones(1))
 
     def _in_units(self, metric: Metric) -> Metric:
@@ -143,8 +141,8 @@ class Regression:
 Problem = Classification | Regression
 
 
-def pose(learner: "Learner", y: Table, *, n_rows: int) -> tuple[Problem, Array]:
-    """Returns the problem that the targets pose, and the targets as it takes them."""
+def pose_problem(learner: Recipe, y: Table, *, n_rows: int) -> tuple[Problem, NumpyArray]:
+    """Returns the problem that the targets pose_problem, and the targets as it takes them."""
     values = _as_targets(y)
     if len(values) != n_rows:
         raise ValueError(
@@ -164,7 +162,7 @@ def pose(learner: "Learner", y: Table, *, n_rows: int) -> tuple[Problem, Array]:
     return Classification(learner, classes), indices.astype(np.int32)
 
 
-def _as_targets(y: Table) -> Array:
+def _as_targets(y: Table) -> NumpyArray:
     values = plain_array(y)
     if values.dtype.kind == "U" and isinstance(y, list | tuple):
         values = np.array(y, object)  # Or a NaN among strings would become the label "nan".
@@ -186,7 +184,9 @@ def _per_batch(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
     return {name: metric for name, metric in metrics.items() if not isinstance(metric, WholeSet)}
 
 
-def _evaluate(metrics: Mapping[str, Metric], outputs: Array, y: Array) -> dict[str, float]:
+def _evaluate(
+    metrics: Mapping[str, Metric], outputs: NumpyArray, y: NumpyArray
+) -> dict[str, float]:
     scores: dict[str, float] = {}
     for given_name, metric in metrics.items():
         convert = np.array if isinstance(metric, WholeSet) else jnp.asarray

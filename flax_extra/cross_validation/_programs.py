@@ -14,7 +14,7 @@ import jax
 import optax
 from flax.errors import InvalidRngError
 
-from flax_extra.cross_validation._features import Array
+from flax_extra.cross_validation._features import NumpyArray
 from flax_extra.optimizer import value_and_grad
 from flax_extra.random import into_collection
 from flax_extra.step import Modes
@@ -32,7 +32,7 @@ def program_digest(function: Callable[..., PyTree], *arguments: PyTree) -> str:
 
 
 def apply_with_key(
-    apply: Apply, variables: Variables, x: Array, key: jax.Array, *, mutable: bool
+    apply: Apply, variables: Variables, x: NumpyArray, key: jax.Array, *, mutable: bool
 ) -> PyTree:
     """Calls a model with the random streams that it needs."""
     try:
@@ -42,11 +42,11 @@ def apply_with_key(
         return apply(variables, x, rngs=rngs, mutable=mutable)
 
 
-def initial_variables(model: Modes, key: jax.Array, x: Array) -> Variables:
+def initial_variables(model: Modes, key: jax.Array, x: NumpyArray) -> Variables:
     return model.init(into_collection(key, ["params", "dropout"]), x)
 
 
-def in_both_modes(model: Modes, key: jax.Array, x: Array) -> PyTree:
+def in_both_modes(model: Modes, key: jax.Array, x: NumpyArray) -> PyTree:
     """Returns the initial variables, then the outputs and the changed state in each mode."""
     variables = initial_variables(model, key, x)
     outputs, state = apply_with_key(model.train_apply, variables, x, key, mutable=True)
@@ -59,7 +59,7 @@ def first_update(
     optimizer: optax.GradientTransformation,
     key: jax.Array,
     variables: Variables,
-    x: Array,
+    x: NumpyArray,
 ) -> PyTree:
     """Returns the optimizer's updates and state, for a loss that sums the outputs."""
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from flax_extra._internal.output import html_table, printable
-from flax_extra.cross_validation._features import Array
+from flax_extra.cross_validation._features import NumpyArray
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,9 +26,9 @@ class FoldResult:
     repeat: int
     fold: int
     scores: Mapping[str, float]
-    rows: Array = field(repr=False)
-    predictions: Array = field(repr=False)
-    probabilities: Array | None = field(repr=False)
+    rows: NumpyArray = field(repr=False)
+    predictions: NumpyArray = field(repr=False)
+    probabilities: NumpyArray | None = field(repr=False)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,11 +42,11 @@ class CrossValidationResult:
     """
 
     folds: Sequence[FoldResult]
-    classes: Array | None
+    classes: NumpyArray | None
     n_rows: int
 
     @functools.cached_property
-    def scores(self) -> dict[str, Array]:
+    def scores(self) -> dict[str, NumpyArray]:
         """An array `[repeats, folds]` for each score."""
         return {
             name: np.reshape([fold.scores[name] for fold in self.folds], (self._n_repeats, -1))
@@ -54,7 +54,7 @@ class CrossValidationResult:
         }
 
     @functools.cached_property
-    def predictions(self) -> Array:
+    def predictions(self) -> NumpyArray:
         """`[repeats, rows]`: for each row, what the model that did not train on it predicts.
 
         If the splits leave some rows untested, this is a masked array. A row that several folds
@@ -63,7 +63,7 @@ class CrossValidationResult:
         return self._by_row("predictions")
 
     @functools.cached_property
-    def probabilities(self) -> Array | None:
+    def probabilities(self) -> NumpyArray | None:
         """`[repeats, rows, classes]`, laid out as `predictions` is, or `None` in regression."""
         return None if self.classes is None else self._by_row("probabilities")
 
@@ -91,7 +91,7 @@ class CrossValidationResult:
     def _n_repeats(self) -> int:
         return self.folds[-1].repeat + 1
 
-    def _by_row(self, name: str) -> Array:
+    def _by_row(self, name: str) -> NumpyArray:
         first = getattr(self.folds[0], name)
         empty = np.zeros((self._n_repeats, self.n_rows, *first.shape[1:]), first.dtype)
         table = np.ma.masked_array(empty, mask=True)

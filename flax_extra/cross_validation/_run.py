@@ -5,13 +5,13 @@ import os
 from numpy.typing import ArrayLike
 
 from flax_extra._internal.checks import whole_number
-from flax_extra.cross_validation._features import Table, as_table, take
-from flax_extra.cross_validation._fit import Fold, train
+from flax_extra.cross_validation._features import Table, as_table, take_rows
+from flax_extra.cross_validation._fit import Fold, train_model
 from flax_extra.cross_validation._learner import Learner
-from flax_extra.cross_validation._problems import pose
+from flax_extra.cross_validation._problems import pose_problem
 from flax_extra.cross_validation._result import CrossValidationResult, FoldResult
 from flax_extra.cross_validation._setup import describe_setup
-from flax_extra.cross_validation._splits import Splits, make_splits
+from flax_extra.cross_validation._splits import SplitsArgument, make_splits
 from flax_extra.cross_validation._store import FoldStore
 
 
@@ -19,7 +19,7 @@ def cross_validate(
     learner: Learner,
     x: Table,
     y: Table,
-    splits: Splits = 5,
+    splits: SplitsArgument = 5,
     *,
     n_repeats: int = 1,
     output_dir: str | os.PathLike[str] | None = None,
@@ -58,7 +58,7 @@ def cross_validate(
         )
     n_repeats = whole_number("n_repeats", n_repeats)
     x = as_table(x, preprocess=learner.preprocess)
-    problem, y = pose(learner, y, n_rows=len(x))
+    problem, y = pose_problem(learner, y, n_rows=len(x))
     stratify = problem.classes is not None
     plan = make_splits(
         splits, x, y, groups, stratify=stratify, n_repeats=n_repeats, seed=learner.seed
@@ -72,8 +72,8 @@ def cross_validate(
     for fold, (train_rows, rows) in folds.items():
         outputs = None if store is None else store.read(fold)
         if outputs is None:
-            trained = train(learner, problem, take(x, train_rows), y[train_rows], fold)
-            outputs = trained.outputs(take(x, rows))
+            trained = train_model(learner, problem, take_rows(x, train_rows), y[train_rows], fold)
+            outputs = trained.outputs(take_rows(x, rows))
             if store is not None:
                 store.write(fold, outputs)
         scores = problem.scores(outputs, y[rows])

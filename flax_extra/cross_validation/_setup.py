@@ -13,9 +13,8 @@ import optax
 
 import flax_extra
 from flax_extra.cross_validation._encoders import Encoder
-from flax_extra.cross_validation._features import Array, Table, is_frame, take
+from flax_extra.cross_validation._features import NumpyArray, Table, is_data_frame, take_rows
 from flax_extra.cross_validation._fit import check_one_array
-from flax_extra.cross_validation._learner import Learner
 from flax_extra.cross_validation._problems import Problem
 from flax_extra.cross_validation._programs import (
     first_update,
@@ -23,7 +22,8 @@ from flax_extra.cross_validation._programs import (
     is_plain_optax,
     program_digest,
 )
-from flax_extra.cross_validation._splits import Split
+from flax_extra.cross_validation._recipe import Recipe
+from flax_extra.cross_validation._splits import FoldRows
 from flax_extra.precision import allowing_fused_attention, as_policy
 from flax_extra.step import modes
 
@@ -47,12 +47,12 @@ class Setup(NamedTuple):
 
 
 def describe_setup(
-    learner: Learner, problem: Problem, x: Table, y: Array, splits: list[list[Split]]
+    learner: Recipe, problem: Problem, x: Table, y: NumpyArray, splits: list[list[FoldRows]]
 ) -> Setup:
     """Describes a cross-validation, without compiling or training anything."""
     rows = splits[0][0].train
     batch = rows[: learner.batch_size]
-    inputs = Encoder.fit(take(x, rows), preprocess=learner.preprocess)(take(x, batch))[:]
+    inputs = Encoder.fit(take_rows(x, rows), preprocess=learner.preprocess)(take_rows(x, batch))[:]
     settings = {
         "x": _digest(_table_parts(x)),
         "y": _digest([y] if problem.classes is None else [y, problem.classes]),
@@ -87,15 +87,15 @@ def describe_setup(
     return Setup(settings, programs, versions, is_plain_optax(state))
 
 
-def _precision(learner: Learner) -> str:
+def _precision(learner: Recipe) -> str:
     """Spells the policy as folders hold it, whatever its `repr` becomes."""
     if (policy := as_policy(learner.precision)) is None:
         return "None"
     return f"Policy(compute_dtype={policy.compute_dtype!r}, master_dtype={policy.master_dtype!r})"
 
 
-def _table_parts(x: Table) -> list[Array]:
-    if not is_frame(x):
+def _table_parts(x: Table) -> list[NumpyArray]:
+    if not is_data_frame(x):
         return [x]
     kinds = [
         (name, str(c.dtype), list(getattr(c.dtype, "categories", []))) for name, c in x.items()
@@ -104,7 +104,7 @@ def _table_parts(x: Table) -> list[Array]:
     return [np.asarray(repr(kinds)), rows.to_numpy()]
 
 
-def _digest(arrays: Iterable[Array]) -> str:
+def _digest(arrays: Iterable[NumpyArray]) -> str:
     digest = hashlib.sha256()
     for array in arrays:
         digest.update(f"{array.dtype}{array.shape}".encode())

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from flax_extra._internal.checks import whole_number
-from flax_extra.cross_validation._features import Array, Table
+from flax_extra.cross_validation._features import NumpyArray, Table
 
 _Pair: TypeAlias = tuple[ArrayLike, ArrayLike]
 
@@ -16,16 +16,16 @@ _Pair: TypeAlias = tuple[ArrayLike, ArrayLike]
 class Splitter(Protocol):
     """One of scikit-learn's splitters, or anything like them."""
 
-    def split(self, x: Table, y: Array, groups: ArrayLike = ..., /) -> Iterable[_Pair]:
+    def split(self, x: Table, y: NumpyArray, groups: ArrayLike = ..., /) -> Iterable[_Pair]:
         """Yields the training rows and the test rows of each fold."""
 
 
-Splits: TypeAlias = int | Splitter | Iterable[_Pair]
+SplitsArgument: TypeAlias = int | Splitter | Iterable[_Pair]
 
 
-class Split(NamedTuple):
-    train: Array
-    test: Array
+class FoldRows(NamedTuple):
+    train: NumpyArray
+    test: NumpyArray
 
 
 def random_state(*seeds: int) -> np.random.RandomState:
@@ -34,15 +34,15 @@ def random_state(*seeds: int) -> np.random.RandomState:
 
 
 def make_splits(
-    splits: Splits,
+    splits: SplitsArgument,
     x: Table,
-    y: Array,
+    y: NumpyArray,
     groups: ArrayLike | None,
     *,
     stratify: bool,
     n_repeats: int,
     seed: int,
-) -> list[list[Split]]:
+) -> list[list[FoldRows]]:
     """Returns the splits as `[repeat][fold]`."""
     if isinstance(splits, Splitter) and not isinstance(splits, str):
         rounds = [_from_splitter(splits, x, y, groups) for _ in range(n_repeats)]
@@ -58,17 +58,19 @@ def make_splits(
     return [_deal(strata, n_folds, random_state(seed, repeat)) for repeat in range(n_repeats)]
 
 
-def _deal(strata: Array, n_folds: int, random: np.random.RandomState) -> list[Split]:
+def _deal(strata: NumpyArray, n_folds: int, random: np.random.RandomState) -> list[FoldRows]:
     """Deals the rows out like cards, class by class, so that every fold gets its share of each."""
     order = random.permutation(len(strata))
     order = order[np.argsort(strata[order], kind="stable")]
     folds = np.argsort(order) % n_folds
-    return [Split(np.flatnonzero(folds != k), np.flatnonzero(folds == k)) for k in range(n_folds)]
+    return [
+        FoldRows(np.flatnonzero(folds != k), np.flatnonzero(folds == k)) for k in range(n_folds)
+    ]
 
 
 def _from_splitter(
-    splitter: Splitter, x: Table, y: Array, groups: ArrayLike | None
-) -> list[list[Split]]:
+    splitter: Splitter, x: Table, y: NumpyArray, groups: ArrayLike | None
+) -> list[list[FoldRows]]:
     pairs = splitter.split(x, y) if groups is None else splitter.split(x, y, groups)
     splits = _checked(pairs, len(y))
     # RepeatedKFold and its kin yield their repeats one after another.
@@ -76,19 +78,19 @@ def _from_splitter(
     return [splits[start : start + n_folds] for start in range(0, len(splits), n_folds)]
 
 
-def _checked(pairs: Iterable[_Pair], n_rows: int) -> list[Split]:
+def _checked(pairs: Iterable[_Pair], n_rows: int) -> list[FoldRows]:
     splits = [_split(f"split {index}", pair, n_rows) for index, pair in enumerate(pairs)]
     if not splits:
         raise ValueError("splits is empty: give at least one (train, test) pair of row indices")
     return splits
 
 
-def _split(name: str, pair: _Pair, n_rows: int) -> Split:
+def _split(name: str, pair: _Pair, n_rows: int) -> FoldRows:
     try:
         train, test = pair
     except (TypeError, ValueError):
         raise ValueError(f"{name} must be a (train, test) pair of row indices") from None
-    split = Split(
+    split = FoldRows(
         _rows(f"the training rows of {name}", train, n_rows),
         _rows(f"the test rows of {name}", test, n_rows),
     )
@@ -97,7 +99,7 @@ def _split(name: str, pair: _Pair, n_rows: int) -> Split:
     return split
 
 
-def _rows(name: str, indices: ArrayLike, n_rows: int) -> Array:
+def _rows(name: str, indices: ArrayLike, n_rows: int) -> NumpyArray:
     rows = np.asarray(indices)
     if rows.dtype == bool and rows.shape == (n_rows,):
         rows = np.flatnonzero(rows)

@@ -13,7 +13,7 @@ import numpy as np
 from flax_extra._internal.files import local_folder, write_whole
 from flax_extra._internal.output import is_main_process
 from flax_extra._runtime.processes import on_first
-from flax_extra.cross_validation._features import Array
+from flax_extra.cross_validation._features import NumpyArray
 from flax_extra.cross_validation._fit import Fold
 from flax_extra.cross_validation._setup import Setup
 
@@ -38,7 +38,7 @@ class FoldStore:
             raise ValueError(f"output_dir {self._folder} is a file: name a folder")
         self._record = on_first(lambda: self._open(setup))
 
-    def read(self, fold: Fold) -> Array | None:
+    def read(self, fold: Fold) -> NumpyArray | None:
         """Returns a fold's outputs, or `None` if it has to be trained."""
         path = self._path(fold)
         if not path.exists():
@@ -53,7 +53,7 @@ class FoldStore:
         warnings.warn(f"{path} is damaged ({damage}): training that fold again", stacklevel=3)
         return None
 
-    def write(self, fold: Fold, outputs: Array) -> None:
+    def write(self, fold: Fold, outputs: NumpyArray) -> None:
         if is_main_process():
             content = io.BytesIO()
             np.savez(content, outputs=outputs, stamp=self._stamp(fold))

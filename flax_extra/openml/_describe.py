@@ -53,17 +53,17 @@ def fields_of(value: object) -> dict[str, Any]:
 def shortened(text: str, limit: int) -> str:
     """Returns ASCII of at most `limit` characters. Texts that differ stay different."""
     text = text.encode("ascii", "backslashreplace").decode()
-    return text if len(text) <= limit else f"{text[: limit - 15]}...{digest(text.encode())}"
+    return text if len(text) <= limit else f"{text[: limit - 15]}...{short_hash(text.encode())}"
 
 
-def digest(content: bytes) -> str:
+def short_hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:12]
 
 
-def source_digest(code: type | FunctionType) -> str:
+def source_hash(code: type | FunctionType) -> str:
     """Identifies a class or a function by its source, where that can be found."""
     try:
-        return digest(inspect.getsource(code).encode())
+        return short_hash(inspect.getsource(code).encode())
     except (OSError, TypeError, SyntaxError):
         return "unknown"
 
@@ -101,7 +101,7 @@ def _function_name(function: FunctionType) -> str:
     if package in ("jax", "flax", "optax", "flax_extra"):
         # Their closures are all `update_fn` or `init`: the factory's name says more.
         return str(function.__qualname__.partition(".<locals>")[0])
-    return f"{function.__name__.strip('<>')}#{source_digest(function)}"
+    return f"{function.__name__.strip('<>')}#{source_hash(function)}"
 
 
 def _closure(function: FunctionType) -> dict[str, object]:
@@ -116,4 +116,4 @@ def _array(value: Any) -> str:
     if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
     array = np.asarray(value)
-    return repr(array.tolist()) if array.size <= 8 else f"array#{digest(array.tobytes())}"
+    return repr(array.tolist()) if array.size <= 8 else f"array#{short_hash(array.tobytes())}"

@@ -14,15 +14,15 @@ from joblib import wrap_non_picklable_objects
 from openml import OpenMLFlow, OpenMLTask
 
 from flax_extra.cross_validation import (
-    Array,
     Classification,
     Fold,
     Learner,
+    NumpyArray,
     Regression,
     Table,
     as_table,
-    pose,
-    train,
+    pose_problem,
+    train_model,
 )
 from flax_extra.openml._describe import fields_of, shortened
 from flax_extra.openml._flow import parameters, to_flow, versions
@@ -104,13 +104,13 @@ class FlaxExtension(openml.extensions.Extension):
         fold_no: int,
         y_train: Table = None,
         X_test: Table = None,
-    ) -> tuple[Array, Array | None, OrderedDict[str, float], None]:
+    ) -> tuple[NumpyArray, NumpyArray | None, OrderedDict[str, float], None]:
         learner = _as_learner(model)
         problem = _problem(learner, task)
         x, x_test = (as_table(rows, preprocess=learner.preprocess) for rows in (X_train, X_test))
         y, labels = _targets(learner, problem.classes, y_train)
         clock, cpu = time.perf_counter(), time.process_time()
-        outputs = train(learner, problem, x, y, Fold(rep_no, fold_no)).outputs(x_test)
+        outputs = train_model(learner, problem, x, y, Fold(rep_no, fold_no)).outputs(x_test)
         measures = OrderedDict(
             wall_clock_time_millis=1000 * (time.perf_counter() - clock),
             usercpu_time_millis=1000 * (time.process_time() - cpu),
@@ -143,10 +143,14 @@ def _problem(learner: Learner, task: OpenMLTask) -> Classification | Regression:
     )
 
 
-def _targets(learner: Learner, labels: Array | None, y: Table) -> tuple[Array, Array | None]:
+def _targets(
+    learner: Learner, labels: NumpyArray | None, y: Table
+) -> tuple[NumpyArray, NumpyArray | None]:
     """Returns the targets to train on and, for classes, each label as the client holds it."""
     if labels is None:
-        return pose(dataclasses.replace(learner, task="regression"), y, n_rows=len(y))[1], None
+        return pose_problem(dataclasses.replace(learner, task="regression"), y, n_rows=len(y))[
+            1
+        ], None
     if isinstance(y, np.ndarray) and y.dtype.kind in "iu":  # With dataset_format="array".
         labels = np.arange(len(labels))
     elif isinstance(y.tolist()[0], bool):  # The client parses the labels "true" and "false".

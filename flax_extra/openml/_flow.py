@@ -9,7 +9,7 @@ import openml
 
 import flax_extra
 from flax_extra.cross_validation import Learner
-from flax_extra.openml._describe import describe, digest, fields_of, shortened, source_digest
+from flax_extra.openml._describe import describe, fields_of, short_hash, shortened, source_hash
 
 _DESCRIPTION = "A Flax model, trained afresh on each fold by flax_extra.cross_validation.Learner."
 # To look a set-up up, the server joins a table for each parameter, and MySQL joins at most 61.
@@ -38,7 +38,7 @@ def to_flow(learner: Learner, extension: openml.extensions.Extension) -> openml.
     values = parameters(learner)
     packages = [f"{name}=={version}" for name, version in versions().items()]
     # The server holds one flow for a name and a version, so edited code needs another version.
-    code = digest(f"{source_digest(kind)}{list(values)}".encode())
+    code = short_hash(f"{source_hash(kind)}{list(values)}".encode())
     return openml.flows.OpenMLFlow(
         name=f"flax_extra.Learner({shortened(_name(f'{kind.__module__}.{kind.__name__}'), 900)})",
         class_name="flax_extra.cross_validation.Learner",

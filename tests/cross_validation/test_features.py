@@ -5,12 +5,12 @@ import scipy.sparse
 from sklearn.preprocessing import StandardScaler
 
 from flax_extra.cross_validation._encoders import Encoder
-from flax_extra.cross_validation._features import as_table, take
+from flax_extra.cross_validation._features import as_table, take_rows
 
 
 def encode(x, n_train, preprocess=True):
     table = as_table(x, preprocess=preprocess)
-    return Encoder.fit(take(table, np.arange(n_train)), preprocess=preprocess)(table)[:]
+    return Encoder.fit(take_rows(table, np.arange(n_train)), preprocess=preprocess)(table)[:]
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, pd.DataFrame, scipy.sparse.csr_array])
