@@ -6,7 +6,7 @@ from flax_extra.data._convert import as_side as as_side
 from flax_extra.data._convert import check_iterable as check_iterable
 from flax_extra.data._convert import unsplit
 from flax_extra.data._cursor import Cursor as Cursor
+from flax_extra.data._feed import Fetched as Fetched
 from flax_extra.data._files import digits, read_idx
-from flax_extra.data._reader import Fetched as Fetched
 
 __all__ = ["ArrayData", "digits", "read_idx", "unsplit"]

@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import keystr
 
 from flax_extra._internal.batch import Batch, Unsplit, is_unsplit, row_arrays
-from flax_extra.data._frames import frame_values, is_frame, is_text_column
+from flax_extra.data._frames import frame_values, is_table, is_text_column
 from flax_extra.typing import PyTree
 
 _READY_DTYPES = frozenset(map(np.dtype, ("float32", "int32", "uint8")))
@@ -110,8 +110,8 @@ def is_global(leaf: PyTree) -> bool:
     return type(leaf) is not np.ndarray and not getattr(leaf, "is_fully_addressable", True)
 
 
-def checksum(tree: PyTree) -> int:
-    """Returns a checksum of the values that this process holds whole."""
+def fingerprint(tree: PyTree) -> int:
+    """Returns a CRC of the values that this process holds whole."""
     total = 0
     for leaf in jax.tree.leaves(tree):
         if not is_global(leaf):
@@ -164,7 +164,7 @@ def _as_array(leaf: PyTree) -> PyTree:
         return leaf
     if isinstance(leaf, Mapping):  # One that JAX does not know, such as a tokenizer's output.
         return as_arrays(dict(leaf))
-    if is_frame(leaf):
+    if is_table(leaf):
         return frame_values(leaf)
     if hasattr(leaf, "detach"):  # A torch tensor; NumPy cannot view its bfloat16.
         leaf = leaf.detach().cpu()

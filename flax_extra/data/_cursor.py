@@ -13,8 +13,12 @@ from flax_extra._internal.json_values import decode, encode
 from flax_extra._runtime.interruption import StopRequest
 from flax_extra._runtime.processes import gather_bytes, on_every
 from flax_extra._runtime.stopping import active_stopper
+from flax_extra.data._epochs import Epochs
+from flax_extra.data._feed import Feed, Fetched
+from flax_extra.data._loader import Loader
 from flax_extra.data._position import own_position
-from flax_extra.data._reader import Fetched, Reader
+from flax_extra.data._seeker import Seeker
+from flax_extra.data._settings import DataSettings
 from flax_extra.data._shares import Shares
 from flax_extra.sharding import Placement
 from flax_extra.state import Checkpoint
@@ -57,10 +61,14 @@ class Cursor:
         if stop is None and is_preemptible:
             stop = active_stopper()
         self._stop: StopRequest = stop or _NeverStop()
-        self._reader = Reader(data, self._stop, announce)
+        loader = Loader(data)
+        self._settings = DataSettings(loader, announce)
+        epochs = Epochs(loader, self._settings, self._stop)
+        self._seeker = Seeker(epochs)
+        self._feed = Feed(epochs, self._seeker, self._stop)
         self._shares: Shares | None = None
         if jax.process_count() > 1:
-            self._shares = Shares(self._reader, placement, wait_for_devices, on_window, self._stop)
+            self._shares = Shares(self._feed, placement, wait_for_devices, on_window, self._stop)
 
     def seek(self, checkpoint: Checkpoint, *, skip: bool) -> None:
         """Goes to the position after a checkpoint's step, forward or back.
@@ -71,25 +79,25 @@ class Cursor:
         Raises:
             ValueError: If the data cannot go back. Nothing has changed then.
         """
-        reader = self._reader
-        target = reader.completed(own_position(checkpoint.data_state, checkpoint.step))
+        seeker = self._seeker
+        target = seeker.completed(own_position(checkpoint.data_state, checkpoint.step))
 
         def has_to_move() -> bool:
-            if (self._shares or reader).position().is_same(target):
+            if (self._shares or self._feed).position().is_same(target):
                 return False
-            return skip or reader.can_restore(target)
+            return skip or seeker.can_restore(target)
 
         if not any(on_every(has_to_move)):
             return
         if skip:
-            on_every(lambda: reader.check_reachable(target))
+            on_every(lambda: seeker.check_reachable(target))
         if self._shares is not None:
             self._shares.forget()
-        on_every(lambda: reader.go_to(target, skip=skip))
+        on_every(lambda: seeker.go_to(target, skip=skip))
 
     def sample(self, number: int) -> Fetched | None:
         """Returns some batch without using it up or skipping any, or `None` as `take` does."""
-        return (self._shares or self._reader).sample(number)
+        return (self._shares or self._feed).sample(number)
 
     @property
     def is_stopped(self) -> bool:
@@ -100,16 +108,16 @@ class Cursor:
         """Returns the batch for step `number`, or `None` at the end of the data or on a stop."""
         if self._shares is not None:
             return self._shares.take(number, may_restart)
-        if self._stop.requested and not self._reader.has_batch_ready:
+        if self._stop.requested and not self._feed.has_batch_ready:
             return None
-        return self._reader.take(number, may_restart)
+        return self._feed.take(number, may_restart)
 
     def has_more(self, number: int, *, may_restart: bool) -> bool:
         """Looks ahead. An error waits for `take`, so that it costs no finished step.
 
         On a stop the answer is true, since the data is not asked.
         """
-        source = self._shares or self._reader
+        source = self._shares or self._feed
         source.position()  # The loader's state must be taken before it moves on.
         return self._stop.agreed or source.look_ahead(number, may_restart) or self._stop.agreed
 
@@ -120,12 +128,12 @@ class Cursor:
 
     def pass_over_used(self) -> None:
         """Moves data without a state past the batches that the stored run trained on."""
-        on_every(self._reader.catch_up)
+        on_every(self._feed.catch_up)
 
     def data_state(self) -> PyTree:
         """The position after the last batch taken; a list of them where the processes differ."""
         if self._shares is None:
-            return self._reader.position().as_data_state()
+            return self._feed.position().as_data_state()
         position = self._shares.position().as_data_state()
         messages = gather_bytes(encode(position))
         return position if len(set(messages)) == 1 else [decode(message) for message in messages]
@@ -133,11 +141,12 @@ class Cursor:
     @contextmanager
     def quietly(self) -> Iterator[None]:
         """Drops the notices of moves that are no resume, such as a replay's."""
-        announce, self._reader.announce = self._reader.announce, lambda _: None
+        announce = self._settings.announce
+        self._settings.announce = lambda _: None
         try:
             yield
         finally:
-            self._reader.announce = announce
+            self._settings.announce = announce
 
     def release(self, *, workers_too: bool) -> None:
         """Lets a loader's threads end. Taking another batch opens it again.
@@ -145,4 +154,4 @@ class Cursor:
         Without a state that means skipping, and perhaps a new shuffle, so a `DataLoader` keeps
         its workers unless `workers_too` is true.
         """
-        self._reader.release(workers_too=workers_too)
+        self._feed.release(workers_too=workers_too)

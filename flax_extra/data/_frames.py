@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from flax_extra.typing import PyTree
 
 
-def is_frame(leaf: object) -> bool:
+def is_table(leaf: object) -> bool:
     """Whether `leaf` is a table with named columns, or one column of pandas."""
     return hasattr(leaf, "columns") or (hasattr(leaf, "to_numpy") and hasattr(leaf, "isna"))
 
 
 def is_text_column(leaf: PyTree) -> bool:
     """Whether `leaf` is one column of pandas that holds something other than numbers."""
-    if not is_frame(leaf) or hasattr(leaf, "columns"):
+    if not is_table(leaf) or hasattr(leaf, "columns"):
         return False
     return _first_non_number(np.asarray(leaf.dropna())) is not None
 

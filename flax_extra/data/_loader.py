@@ -8,6 +8,7 @@ from numbers import Integral
 
 from flax_extra._internal.json_values import to_json
 from flax_extra.data._array_data import ArrayData, private_view, settings_of
+from flax_extra.data._position import LoaderState
 from flax_extra.typing import Data, PyTree
 
 _SPELLINGS = (("get_state", "set_state"), ("state_dict", "load_state_dict"))
@@ -80,8 +81,21 @@ class Loader:
             return None
         return state
 
-    def restore(self, state: PyTree, epoch: int) -> Iterator[PyTree] | None:
-        """Returns an iterator that goes on from `state`, or `None` if the data has no state."""
+    def restore(self, saved: LoaderState) -> Iterator[PyTree] | None:
+        """Returns an iterator that goes on from a state, or `None` if the data cannot take it."""
+        try:
+            return self._restore(saved.state, saved.counts.epoch)
+        except (LookupError, TypeError, ValueError, AssertionError) as error:
+            if saved.kind == self.kind:
+                raise
+            warnings.warn(
+                f"the stored position is of {saved.kind}, and {self.kind} cannot take it "
+                f"({error!r}): treating the data as one without a state",
+                stacklevel=2,
+            )
+            return None
+
+    def _restore(self, state: PyTree, epoch: int) -> Iterator[PyTree] | None:
         if self.keeps_own_state:
             for set_epoch in self._epoch_setters:  # Hugging Face ignores another epoch's state.
                 set_epoch(epoch)
@@ -108,7 +122,7 @@ class Loader:
 
     def close(self, iterator: Iterator[PyTree] | None) -> None:
         """Ends the threads of an iterator that `open` or `restore` made."""
-        if iterator is None or iterator is self._data:
+        if self.is_in_memory or iterator is None or iterator is self._data:
             return
         if hasattr(iterator, "close") and _spelling(iterator):
             iterator.close()

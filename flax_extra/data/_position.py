@@ -25,8 +25,14 @@ class Counts(NamedTuple):
     n_used_in_epoch: int | None = 0
     n_rows_in_epoch: int | None = 0
 
+    def start_of_epoch(self) -> "Counts":
+        """The counts when this pass began, or those of the first pass if that is unknown."""
+        if self.n_used_in_epoch is None:
+            return Counts()
+        return Counts(self.epoch, self.n_used - self.n_used_in_epoch)
 
-class Snapshot(NamedTuple):
+
+class LoaderState(NamedTuple):
     """A loader's own state, the name of its class, and the counts when it was taken."""
 
     state: PyTree
@@ -39,13 +45,13 @@ class Position(NamedTuple):
 
     Attributes:
         counts: How much has been used.
-        snapshot: The loader's latest state. It is some batches old if the loader could not be
-            asked, as after SIGTERM, and a resume then reads those batches again and drops them.
+        saved: The loader's latest state. It is some batches old if the loader could not be
+            asked, as after a stop, and a resume then reads those batches again and drops them.
         settings: What is known of the data's `"batch_size"`, `"seed"` and `"first_batch"`.
     """
 
     counts: Counts
-    snapshot: Snapshot | None
+    saved: LoaderState | None
     settings: Mapping[str, PyTree]
 
     def is_same(self, other: "Position") -> bool:
@@ -53,7 +59,7 @@ class Position(NamedTuple):
         sizes = {place.settings.get("batch_size") for place in (self, other)} - {None}
         if self.counts.n_used != other.counts.n_used or len(sizes) > 1:
             return False
-        ours, theirs = self.snapshot, other.snapshot
+        ours, theirs = self.saved, other.saved
         if ours is None or theirs is None or ours.counts != theirs.counts:
             return theirs is None or self.counts.n_used > 0
         return ours.state is theirs.state or encode(ours.state) == encode(theirs.state)
@@ -61,10 +67,10 @@ class Position(NamedTuple):
     def as_data_state(self) -> dict[str, PyTree]:
         """Returns the position as a checkpoint holds it."""
         stored = self.counts._asdict() | {"settings": dict(self.settings)}
-        if self.snapshot is not None:
-            stored |= {"kind": self.snapshot.kind, "state": self.snapshot.state}
-            if self.snapshot.counts != self.counts:
-                stored["state_at"] = list(self.snapshot.counts)
+        if self.saved is not None:
+            stored |= {"kind": self.saved.kind, "state": self.saved.state}
+            if self.saved.counts != self.counts:
+                stored["state_at"] = list(self.saved.counts)
         return stored | {"n_processes": jax.process_count()}
 
 
@@ -86,7 +92,7 @@ def own_position(data_state: PyTree, step: int) -> Position:
     if "state" not in stored:
         return Position(counts, None, settings)
     taken_at = Counts(*stored["state_at"]) if "state_at" in stored else counts
-    return Position(counts, Snapshot(stored["state"], stored["kind"], taken_at), settings)
+    return Position(counts, LoaderState(stored["state"], stored["kind"], taken_at), settings)
 
 
 def _own_entry(data_state: PyTree) -> PyTree:

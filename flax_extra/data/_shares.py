@@ -24,9 +24,9 @@ from flax_extra._runtime.processes import (
     gather_rows,
     on_every,
 )
-from flax_extra.data._convert import checksum, is_global
+from flax_extra.data._convert import fingerprint, is_global
+from flax_extra.data._feed import Feed, Fetched
 from flax_extra.data._position import Position
-from flax_extra.data._reader import Fetched, Reader
 from flax_extra.sharding import Placement
 from flax_extra.typing import PyTree
 
@@ -70,18 +70,21 @@ class Shares:
 
     def __init__(
         self,
-        reader: Reader,
+        feed: Feed,
         placement: Placement,
         wait_for_devices: Callable[[], None],
         on_window: Callable[[int], None],
         stop: StopRequest,
     ) -> None:
-        self._reader, self._placement = reader, placement
-        self._wait_for_devices, self._on_window, self._stop = wait_for_devices, on_window, stop
+        self._feed = feed
+        self._placement = placement
+        self._wait_for_devices = wait_for_devices
+        self._on_window = on_window
+        self._stop = stop
         self._process = jax.process_index()
         self._unsent: deque[_Share] = deque()
         self._agreed: deque[_Step] = deque()
-        self._position = reader.position(exact=False)  # After the last batch taken.
+        self._position = feed.position(exact=False)  # After the last batch taken.
         self._template: Batch | None = None  # Gives its shapes to the share of a process with none.
         self._is_global = False
         self._last_allowed, self._window = 0, 1
@@ -110,7 +113,7 @@ class Shares:
 
     def sample(self, number: int) -> Fetched | None:
         found: list[Fetched | None] = []
-        on_every(lambda: found.append(self._reader.sample(number)))
+        on_every(lambda: found.append(self._feed.sample(number)))
         share = None if found[0] is None else found[0].batch
         if share is not None:
             self._note_template(share)
@@ -125,11 +128,11 @@ class Shares:
     def position(self, *, exact: bool = True) -> Position:
         if self._unsent or any(step.own for step in self._agreed):
             return self._position
-        self._position = self._reader.position(exact=exact)
+        self._position = self._feed.position(exact=exact)
         return self._position
 
     def forget(self) -> None:
-        """Drops what was read ahead, before the reader goes elsewhere."""
+        """Drops what was read ahead, before the feed goes elsewhere."""
         self._unsent.clear()
         self._agreed.clear()
         self._last_allowed = 0
@@ -145,10 +148,10 @@ class Shares:
             if self._unsent and self._unsent[-1].summary["error"]:
                 break
             # Making a global array can take a collective, which would wait for this process.
-            if self._stop.requested and not (self._is_global or self._reader.has_batch_ready):
+            if self._stop.requested and not (self._is_global or self._feed.has_batch_ready):
                 break
             try:
-                fetched = self._reader.take(ahead, may_restart)
+                fetched = self._feed.take(ahead, may_restart)
             except Exception as error:
                 self._unsent.append(self._share_of(error))
             else:
@@ -158,7 +161,7 @@ class Shares:
         return False
 
     def _share_of(self, content: Batch | Exception) -> _Share:
-        position = self._reader.position(exact=False)
+        position = self._feed.position(exact=False)
         epoch, _, n_used_in_epoch, _ = position.counts
         summary = _Summary(epoch=epoch, begins_epoch=False, n_rows=0, form=0, error=None)
         if isinstance(content, Exception):
@@ -299,7 +302,7 @@ def _form(share: Batch) -> int:
     leaves = [
         (leaf.shape[1:], leaf.dtype.char, leaf.itemsize)
         if id(leaf) in split and not is_global(leaf)
-        else (leaf.shape, checksum(leaf))
+        else (leaf.shape, fingerprint(leaf))
         for leaf in jax.tree.leaves(share)
     ]
     return zlib.crc32(repr(leaves).encode())
