@@ -21,6 +21,10 @@ X = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
 FLOAT32 = {"float32"}
 
 
+def operand_types(jaxpr):
+    return {var.aval.dtype.name for eqn in products_in(jaxpr) for var in eqn.invars}
+
+
 def test_cast_touches_only_floats():
     key = jax.random.key(0)
     tree = {"x": X, "float": 1.5, "int": np.array([257]), "key": key, "flag": True, "name": "a"}
@@ -58,7 +62,7 @@ def test_every_product_is_narrow_and_every_result_wide(model, inputs, dtype):
     variables = jax.eval_shape(model.init, jax.random.key(0), inputs)
     apply = Policy(dtype).autocast(model.apply)
     jaxpr = jax.make_jaxpr(jax.value_and_grad(lambda v: apply(v, inputs).sum()))(variables)
-    assert product_types(jaxpr) == {dtype}
+    assert operand_types(jaxpr) == {dtype}
     assert {aval.dtype.name for aval in jaxpr.out_avals} == {"float32"}
 
 
@@ -74,10 +78,35 @@ def test_the_product_is_of_rounded_operands_and_integers_stay_exact():
     def apply(x, counts):
         return x @ x, counts @ counts
 
-    floats, integers = Policy("float16").autocast(apply)(jnp.asarray(X), jnp.array([257, 1]))
-    half = X.astype(np.float16)
-    np.testing.assert_array_equal(floats, half @ half)
+    x = jnp.full((2, 2), 2049.0)  # It is 2,048 in float16.
+    floats, integers = Policy("float16").autocast(apply)(x, jnp.array([257, 1]))
+    np.testing.assert_array_equal(floats, np.full((2, 2), 2 * 2048**2, np.float32))
     assert integers == 257**2 + 1
+
+
+def test_a_product_that_names_no_result_type_gives_it_in_half_precision():
+    mixed = Policy("float16").autocast(lax.dot)
+    half = X.astype(np.float16)
+    np.testing.assert_array_equal(mixed(X, X), half @ half)
+    assert product_types(jax.make_jaxpr(mixed)(X, X)) == {"float16"}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_every_spelling_of_a_product_gives_the_same_bits(dtype):
+    imported = jnp.matmul
+    names = dict(vars(jnp))
+
+    def spellings(a):
+        assert all(vars(jnp)[name] is value for name, value in names.items())
+        functions = [imported, jnp.matmul, jnp.dot, partial(jnp.tensordot, axes=1)]
+        functions.append(partial(jnp.einsum, "ij,jk"))
+        return [a @ a, a.dot(a), *(function(a, a) for function in functions)]
+
+    first, *others = jax.jit(Policy(dtype).autocast(spellings))(X)
+    for other in others:
+        np.testing.assert_array_equal(other, first)
+    rounded = X.astype(dtype).astype(np.float64)
+    np.testing.assert_allclose(first, rounded @ rounded, rtol=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["custom_jvp", "custom_vjp"])
@@ -91,12 +120,29 @@ def test_a_custom_derivative_keeps_its_rule_and_is_narrowed(kind):
         )
     x = jnp.arange(16.0).reshape(4, 4)
     gradient = jax.grad(Policy("bfloat16").autocast(lambda w: product(x, w, jnp.int32(1)).sum()))
-    assert product_types(jax.make_jaxpr(gradient)(X)) == {"bfloat16"}
+    assert operand_types(jax.make_jaxpr(gradient)(X)) == {"bfloat16"}
     np.testing.assert_array_equal(jax.jit(gradient)(X), 3 * x.T @ np.ones((4, 4)))
 
 
+def test_a_product_can_be_transposed_and_differentiated_twice():
+    x = jnp.arange(16.0).reshape(4, 4) % 3
+
+    @jax.custom_jvp
+    def square(a):
+        return a @ a
+
+    square.defjvps(lambda dot, _, a: dot @ a + a @ dot)
+    for transform in (
+        lambda cast: jax.linear_transpose(cast(lambda a: a @ x), x),
+        lambda cast: jax.hessian(cast(lambda a: (a @ a).sum())),
+        lambda cast: jax.hessian(cast(lambda a: square(a).sum())),
+    ):
+        found = jax.jit(transform(Policy("bfloat16").autocast))(x)
+        np.testing.assert_array_equal(found, jax.jit(transform(lambda fn: fn))(x))
+
+
 def types_under(dtype, fn, *args):
-    return product_types(jax.make_jaxpr(Policy(dtype).autocast(fn))(*args))
+    return operand_types(jax.make_jaxpr(Policy(dtype).autocast(fn))(*args))
 
 
 POSITIONS, RATES = jnp.arange(2048.0), 1e4 ** -jnp.linspace(0, 1, 8)
@@ -170,12 +216,14 @@ def test_attention_keeps_its_logits_in_float32():
 
 
 def test_a_result_does_not_depend_on_what_was_traced_before():
-    product, dot = jax.jit(lambda a: jnp.dot(a, a)), jnp.dot
+    from jax._src.nn import functions
+
+    product, attention = jax.jit(lambda a: jnp.dot(a, a)), functions.cudnn_dot_product_attention
     product(X)
     assert types_under("bfloat16", product, X) == {"bfloat16"}
     with pytest.raises(ZeroDivisionError):
         Policy("bfloat16").autocast(lambda: 1 / 0)()
-    assert jnp.dot is dot
+    assert functions.cudnn_dot_product_attention is attention
 
 
 def _with_custom_vjp(fn):
@@ -202,7 +250,7 @@ def test_the_innermost_policy_decides(around, outer, inner):
     block = around(Policy(inner).autocast(around(lambda a: a @ a)))
     assert types_under(outer, block, X) == {inner}
     gradient = jax.grad(Policy(outer).autocast(lambda a: block(a).sum()))
-    assert product_types(jax.make_jaxpr(gradient)(X)) == {inner}
+    assert operand_types(jax.make_jaxpr(gradient)(X)) == {inner}
 
     def beside(a):
         with jax.named_scope("autocast"):
@@ -328,7 +376,7 @@ def test_products_on_a_mesh(kind):
         step = jax.jit(jax.value_and_grad(lambda a, b: mixed(a, b).sum(), (0, 1)))
         if kind == "nested":  # JAX 0.10 cannot lower its gradient, even without autocast.
             step, expected = jax.jit(mixed), a @ a.T
-        assert product_types(step.trace(a, a.T).jaxpr) == {"bfloat16"}
+        assert operand_types(step.trace(a, a.T).jaxpr) == {"bfloat16"}
         jax.tree.map(np.testing.assert_array_equal, step(a, a.T), expected)
 
 

@@ -15,7 +15,8 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Var
 
 from flax_extra._internal import jaxpr as core
-from flax_extra.precision import _autocast_calls as autocast_calls
+from flax_extra.precision._fused_attention import fused_attention_in
+from flax_extra.typing import PyTree
 
 _T = TypeVar("_T")
 _DType: TypeAlias = np.dtype[np.generic]
@@ -29,28 +30,47 @@ _MOVES = frozenset(
     | {"sharding_constraint", "reshard", "pvary"}
 )
 
+# The caller's `jax_default_matmul_precision`, while a model is traced without it. Unlike a context
+# variable, this is part of the key of JAX's tracing caches.
+_hidden_precision = jax.make_user_context(None)
+
 
 def call(dtype: _DType, fn: Callable[..., _T], /, *args: object, **kwargs: object) -> _T:
     """Calls `fn` with its products in `dtype`. Every other value keeps the dtype that it had."""
     if dtype == jnp.float32 and not jax.enable_x64.value:
         # Nothing needs casting down. Left untraced, a block can create and update Flax variables.
-        with autocast_calls.suspended(), source_info_util.transform_name_stack(_DECIDED):
+        with (
+            fused_attention_in(dtype),
+            jax.default_matmul_precision(_default_precision()),
+            source_info_util.transform_name_stack(_DECIDED),
+        ):
             return fn(*args, **kwargs)
-    with autocast_calls.tracing_for(dtype):
-        jaxpr, rebuild = core.trace(lambda: fn(*args, **kwargs))
-    result: _T = rebuild(_evaluate(dtype, jaxpr))
+    return _rewritten(dtype, lambda: fn(*args, **kwargs))
+
+
+def _rewritten(dtype: _DType, fn: Callable[[], _T], *, is_tangent: bool = False) -> _T:
+    # A global default would make every product look as if it had been given a `precision`.
+    with (
+        fused_attention_in(dtype),
+        _hidden_precision(_default_precision()),
+        jax.default_matmul_precision(None),
+    ):
+        jaxpr, rebuild = core.trace(fn)
+    result: _T = rebuild(_evaluate(dtype, jaxpr, is_tangent=is_tangent))
     return result
 
 
-def _evaluate(dtype: _DType, jaxpr: core.Jaxpr, *args: jax.Array) -> list[jax.Array]:
+def _evaluate(
+    dtype: _DType, jaxpr: core.Jaxpr, *args: jax.Array, is_tangent: bool = False
+) -> list[jax.Array]:
     needless = set(_needless_upcasts(dtype, jaxpr))
 
     def choose(eqn: JaxprEqn) -> core.Rule | None:
         name = eqn.primitive.name
-        if _is_marked(eqn, _DECIDED):
+        if _is_decided(eqn):
             return core.bind
         if name in core.PRODUCTS:
-            return functools.partial(_product, dtype)
+            return functools.partial(_product, dtype, is_tangent=is_tangent)
         if needless.intersection(eqn.outvars):
             return functools.partial(core.bind, new_dtype=dtype, weak_type=False)
         if name == "shard_map" and core.holds_product(eqn):
@@ -80,9 +100,9 @@ def _is_cast(eqn: JaxprEqn) -> bool:
     )
 
 
-def _is_marked(eqn: JaxprEqn, mark: str) -> bool:
-    # A mark is a transformation in the name stack, which tells it from a module of the same name.
-    [entry] = source_info_util.new_name_stack().transform(mark).stack
+def _is_decided(eqn: JaxprEqn) -> bool:
+    # The mark is a transformation in the name stack, which tells it from a module of the same name.
+    [entry] = source_info_util.new_name_stack().transform(_DECIDED).stack
     return any(type(x) is type(entry) and x == entry for x in eqn.source_info.name_stack.stack)
 
 
@@ -99,12 +119,16 @@ def _n_terms(eqn: JaxprEqn) -> int:
 
 
 def _names_result_type(eqn: JaxprEqn) -> bool:
-    """Whether the model gave the product a `preferred_element_type`."""
-    is_inferred = _is_marked(eqn, autocast_calls.INFERRED)
-    return eqn.params["preferred_element_type"] is not None and not is_inferred
+    """Whether the product has a `preferred_element_type`, which its result must then keep.
+
+    `jax.numpy` always fills one in, and a jaxpr does not tell that from one the model asked for.
+    """
+    return eqn.params["preferred_element_type"] is not None
 
 
-def _product(dtype: _DType, eqn: JaxprEqn, *operands: jax.Array) -> Sequence[jax.Array]:
+def _product(
+    dtype: _DType, eqn: JaxprEqn, *operands: jax.Array, is_tangent: bool
+) -> Sequence[jax.Array]:
     # The model was traced without the global default, so it is put back here.
     precision = eqn.params["precision"] or _global_precision()
 
@@ -118,14 +142,22 @@ def _product(dtype: _DType, eqn: JaxprEqn, *operands: jax.Array) -> Sequence[jax
     left, right = (jnp.asarray(operand).astype(dtype) for operand in operands[:2])
     original = core.type_of(eqn.outvars[0]).dtype
     wide = jnp.promote_types(original, dtype)
-    if wide != dtype and _names_result_type(eqn):
+    # Transposed, a tangent's wide result would be a wide operand of the backward pass.
+    if wide != dtype and _names_result_type(eqn) and not is_tangent:
         return [_with_wide_result(multiply, wide, left, right).astype(original)]
     return [multiply(left, right, dtype).astype(original)]
 
 
+def _default_precision() -> str | None:
+    """The value of `jax_default_matmul_precision`, also while `call` hides it."""
+    precision: str | None = jax.default_matmul_precision.value or _hidden_precision.value
+    return precision
+
+
 def _global_precision() -> object:
     """`jax_default_matmul_precision`, in the form that a product's equation holds it."""
-    if (precision := autocast_calls.default_precision()) is None:
+    precision = _default_precision()
+    if precision is None:
         return None
     vector = jax.ShapeDtypeStruct((2,), jnp.float32)
     [eqn] = jax.make_jaxpr(functools.partial(lax.dot, precision=precision))(vector, vector).eqns
@@ -139,7 +171,12 @@ def _with_wide_result(
     right: jax.Array,
 ) -> jax.Array:
     """A product with a `wide` result, whose backward pass still multiplies in half precision."""
-    product = jax.custom_jvp(core.transparent(lambda a, b: multiply(a, b, wide)))
+
+    @jax.custom_jvp
+    def product(a: jax.Array, b: jax.Array) -> jax.Array:
+        # The mark goes on a constant, since JAX could not transpose a marked result.
+        core.transparent(jnp.zeros)(())
+        return multiply(a, b, wide)
 
     def jvp(
         primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
@@ -153,7 +190,9 @@ def _with_wide_result(
         return multiply(a, b, wide), functools.reduce(jnp.add, terms)
 
     product.defjvp(jvp, symbolic_zeros=True)
-    return product(left, right)
+    # Marked as a whole, so that an outer autocast keeps the rule.
+    with source_info_util.transform_name_stack(_DECIDED):
+        return product(left, right)
 
 
 def _needless_upcasts(dtype: _DType, jaxpr: core.Jaxpr) -> Iterator[Var]:
@@ -167,7 +206,7 @@ def _needless_upcasts(dtype: _DType, jaxpr: core.Jaxpr) -> Iterator[Var]:
     only_cast: set[Var] = set()
     for eqn in reversed(inner.eqns):
         name, operands = eqn.primitive.name, []
-        if _is_marked(eqn, _DECIDED):
+        if _is_decided(eqn):
             continue
         if _is_cast(eqn):
             operands = eqn.invars[:2]
@@ -198,8 +237,13 @@ def _primal(dtype: _DType, eqn: JaxprEqn) -> Callable[..., list[jax.Array]]:
 
 def _custom_jvp(dtype: _DType, eqn: JaxprEqn, *operands: jax.Array) -> Sequence[jax.Array]:
     """Casts the products of a function and of its derivative rule, so that the rule is kept."""
+
+    def jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[PyTree, PyTree]:
+        results, linear = call(dtype, jax.linearize, functools.partial(core.bind, eqn), *primals)
+        return results, _rewritten(dtype, lambda: linear(*tangents), is_tangent=True)
+
     function = jax.custom_jvp(_primal(dtype, eqn))
-    function.defjvp(functools.partial(call, dtype, jax.jvp, functools.partial(core.bind, eqn)))
+    function.defjvp(jvp)
     return function(*operands)
 
 

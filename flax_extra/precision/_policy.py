@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from flax_extra._internal.checks import floating_dtype
 from flax_extra.precision import _autocast as autocast
-from flax_extra.precision import _autocast_calls as autocast_calls
+from flax_extra.precision._fused_attention import fused_attention_in
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -80,7 +80,8 @@ class Policy:
 
         A product is left as it is if it sums nothing (an outer product), if it was given a
         `precision` above the default, or if it is inside another policy's `autocast`. One that
-        was given a `preferred_element_type` gives its result in that type.
+        has a `preferred_element_type`, as every product of `jax.numpy` does, gives its result in
+        that type, unrounded.
 
         Args:
             apply: Any function that JAX can trace, such as a model's `apply`.
@@ -109,4 +110,4 @@ def allowing_fused_attention(policy: Policy | None) -> contextlib.AbstractContex
     """
     if policy is None:
         return contextlib.nullcontext()
-    return autocast_calls.wrapped_for(jnp.dtype(policy.compute_dtype))
+    return fused_attention_in(jnp.dtype(policy.compute_dtype))
