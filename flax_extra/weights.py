@@ -1,5 +1,6 @@
 """Weights as safetensors files, which other libraries read and write too."""
 
+import itertools
 import json
 import os
 import re
@@ -37,6 +38,9 @@ _DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
+_INDEX_SUFFIX = ".index.json"
+# What marks one shard of several, as in model-00001-of-00002.safetensors.
+_SHARD_NUMBER = re.compile(r"-\d+-of-0*(?!1\.)[1-9]\d*(?=\.)")
 
 
 def save_weights(
@@ -45,7 +49,8 @@ def save_weights(
     """Writes the arrays of `tree` to a safetensors file, under their "/"-joined paths.
 
     The file is replaced in one move, and equal weights give equal bytes. With several processes,
-    all of them call this and the first one writes.
+    all of them call this and the first one writes. If the folder held these weights as shards,
+    their index gets the suffix `.replaced-1`, so that no reader prefers them. The shards stay.
 
     Args:
         path: The file to write, such as `"adapter.safetensors"`.
@@ -63,7 +68,12 @@ def save_weights(
     if not tensors or "" in tensors:
         found = "a bare array" if tensors else repr(tree)
         raise ValueError(f"tree must hold named arrays, such as {{'w': w}}, but got {found}")
-    on_first(lambda: _write(file, tensors))
+
+    def write() -> None:
+        _write(file, tensors)
+        _set_index_aside(_with_links_kept(path))
+
+    on_first(write)
 
 
 def load_weights(
@@ -72,7 +82,7 @@ def load_weights(
     """Reads safetensors weights into a nested tree.
 
     Args:
-        path: A file, or a folder that holds one file or shards with their index.
+        path: A file, an index of shards, or a folder that holds one of those.
         like: Variables, or their shapes from `jax.eval_shape`. Every name and shape is checked
             against it, and the result takes its structure, shardings and floating-point types.
             Without it, the result is nested dicts of NumPy arrays in the stored types.
@@ -80,9 +90,10 @@ def load_weights(
             to also transform the array, or `None` to drop the tensor.
 
     Raises:
-        ValueError: If a file is damaged, or tensors are missing, unexpected or misshapen.
+        ValueError: If a file is damaged, tensors are missing, unexpected or misshapen, or a folder
+            holds several sets of weights.
     """
-    source = local_folder("path", path)
+    source = _with_links_kept(path)
     tensors = _read(source, rename)
     if like is None:
         return _nested(source, tensors)
@@ -121,6 +132,37 @@ def read_index(index: Path) -> dict[Path, list[str]]:
             f"{index} is not JSON with a weight_map ({error!r}): download it again"
         ) from error
     return shards
+
+
+def check_not_superseded(file: Path) -> None:
+    """Raises if other weights were saved as shards, under the name of `file`, after it.
+
+    transformers leaves the file there, and goes on reading it. Copying a folder changes its files'
+    times, so those are no proof that the shards are the newer weights.
+    """
+    index = file.with_name(file.name + _INDEX_SUFFIX)
+    if not index.is_file() or index.stat().st_mtime_ns <= file.stat().st_mtime_ns:
+        return
+    if all(shard.is_file() for shard in read_index(index)) and not _same_tensors(file, index):
+        raise ValueError(
+            f"{file.parent} holds several sets of weights: {file.name}, and other ones in the "
+            f"shards of {index.name}, which look newer. Move {file.name} away to use the shards, "
+            "or the index to use that file"
+        )
+
+
+def _with_links_kept(path: str | os.PathLike[str]) -> Path:
+    """A file in the hub's cache is a link, whose index and shards lie beside the link."""
+    target = local_folder("path", path)
+    given = Path(path).expanduser()
+    return given.absolute() if given.is_symlink() else target
+
+
+def _set_index_aside(file: Path) -> None:
+    index = file.with_name(file.name + _INDEX_SUFFIX)
+    if index.is_file():
+        names = (index.with_name(f"{index.name}.replaced-{n}") for n in itertools.count(1))
+        index.rename(next(name for name in names if not name.exists()))
 
 
 def _safetensors(module: str = "safetensors") -> ModuleType:
@@ -234,22 +276,60 @@ def _files(source: Path) -> Mapping[Path, Sequence[str]]:
     """The files to read, each with the tensors that an index says it holds."""
     if not source.exists():
         raise FileNotFoundError(f"{source} does not exist: give a safetensors file or its folder")
-    if not source.is_dir():
-        return {source: ()}
-    indexes = sorted(source.glob("[!.]*.safetensors.index.json"))
-    files = sorted(source.glob("[!.]*.safetensors"))
+    chosen = _weights_in(source) if source.is_dir() else source
+    if _INDEX_SUFFIX in chosen.name:
+        return _shards(chosen)
+    return {chosen: ()}
+
+
+def _weights_in(folder: Path) -> Path:
+    """The file or the index that stands for a folder."""
+    files = sorted(folder.glob("[!.]*.safetensors"))
+    whole_files = [file for file in files if not _SHARD_NUMBER.search(file.name)]
+    indexes = []
+    for index in sorted(folder.glob(f"[!.]*.safetensors{_INDEX_SUFFIX}")):
+        # As in transformers, a file takes the place of the shards of its own name.
+        file = index.with_name(index.name.removesuffix(_INDEX_SUFFIX))
+        if file in files and file not in read_index(index):
+            check_not_superseded(file)
+        else:
+            indexes.append(index)
+
     if len(indexes) == 1:
-        return _shards(indexes[0])
-    if not (indexes or files):
-        raise FileNotFoundError(f"{source} holds no .safetensors file: give the folder that does")
-    if not indexes and any(re.search(r"-\d+-of-0*(?!1\.)[1-9]\d*\.", file.name) for file in files):
+        candidates = indexes + [file for file in whole_files if _contradicts(file, indexes[0])]
+    else:
+        candidates = indexes or whole_files
+    if not indexes and any(folder / _SHARD_NUMBER.sub("", f.name) not in files for f in files):
         raise FileNotFoundError(
-            f"{source} holds shards without their .safetensors.index.json: put it beside them"
+            f"{folder} holds shards without their .safetensors{_INDEX_SUFFIX}: put it beside them"
         )
-    if indexes or len(files) > 1:
-        names = ", ".join(file.name for file in indexes or files)
-        raise ValueError(f"{source} holds several sets of weights ({names}): keep or name one")
-    return {files[0]: ()}
+    if not candidates:
+        raise FileNotFoundError(f"{folder} holds no .safetensors file: give the folder that does")
+    if len(candidates) > 1:
+        names = ", ".join(file.name for file in candidates)
+        raise ValueError(f"{folder} holds several sets of weights ({names}): keep or name one")
+    return candidates[0]
+
+
+def _contradicts(file: Path, index: Path) -> bool:
+    """Whether a file that is no shard has other values for the index's tensors.
+
+    An adapter beside its base does not, since its tensors have other names.
+    """
+    shards = read_index(index)
+    if file in shards:
+        return False
+    with _opened(file) as opened:
+        shared = set(opened.keys()).intersection(itertools.chain(*shards.values()))
+    return bool(shared) and not _same_tensors(file, index)
+
+
+def _same_tensors(file: Path, index: Path) -> bool:
+    whole = _read(file, None)
+    sharded = _read(index, None)
+    if whole.keys() != sharded.keys():
+        return False
+    return all(np.array_equal(whole[name], sharded[name]) for name in whole)
 
 
 def _shards(index: Path) -> dict[Path, list[str]]:

@@ -1,4 +1,5 @@
 import json
+import os
 import stat
 
 import flax.linen as nn
@@ -137,6 +138,57 @@ def test_indexed_shards_and_what_can_be_wrong_with_them(tmp_path):
     assert_same(load_weights(tmp_path), {"a": {"w": KERNEL}, "b": -KERNEL})
     index.write_text("{")
     with pytest.raises(ValueError, match="is not JSON with a weight_map"):
+        load_weights(tmp_path)
+
+
+OLD = {"a": KERNEL, "b": -KERNEL}
+NEW = {"a": KERNEL + 1, "b": KERNEL + 2}
+
+
+def write_shards(folder, tensors):
+    places = {"a": "model-00001-of-00002.safetensors", "b": "model-00002-of-00002.safetensors"}
+    for name, file in places.items():
+        safetensors.save_file({name: tensors[name]}, folder / file)
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": places}))
+    return index
+
+
+def test_a_file_saved_beside_shards_replaces_them_and_loses_none(tmp_path):
+    for count in (1, 2):
+        index = write_shards(tmp_path, OLD)
+        with pytest.raises(ValueError, match="random key"):
+            save_weights(tmp_path / "model.safetensors", {"a": jax.random.key(0)})
+        assert index.exists()
+        save_weights(tmp_path / "model.safetensors", NEW)
+        os.utime(tmp_path / "model.safetensors", (0, 0))  # A copy may have any time.
+        assert_same(load_weights(tmp_path), NEW)
+        assert_same(load_weights(f"{index}.replaced-{count}"), OLD)
+
+
+def test_a_folder_that_another_writer_left_with_a_file_and_shards(tmp_path):
+    index, file = write_shards(tmp_path, OLD), tmp_path / "model.safetensors"
+    os.utime(index, (10, 10))
+    safetensors.save_file(NEW, file)
+    assert_same(load_weights(tmp_path), NEW)
+    os.utime(file, (0, 0))
+    with pytest.raises(ValueError, match=r"several sets of weights.*which look newer"):
+        load_weights(tmp_path)
+    assert_same(load_weights(index), OLD)
+    assert_same(load_weights(file), NEW)
+    write_shards(tmp_path, NEW)  # The same weights twice are one set.
+    assert_same(load_weights(tmp_path), NEW)
+    next(tmp_path.glob("model-*")).unlink()
+    assert_same(load_weights(tmp_path), NEW)
+
+
+def test_shards_hide_no_other_file_of_the_same_tensors(tmp_path):
+    write_shards(tmp_path, OLD)
+    save_weights(tmp_path / "adapter.safetensors", {"lora_a": KERNEL})
+    save_weights(tmp_path / "copy.safetensors", OLD)
+    assert_same(load_weights(tmp_path), OLD)
+    save_weights(tmp_path / "tuned.safetensors", NEW)
+    with pytest.raises(ValueError, match=r"several sets of weights .*tuned\.safetensors"):
         load_weights(tmp_path)
 
 
