@@ -1,9 +1,12 @@
 """GPT-2, with LoRA adapters and a sampler."""
 
+import dataclasses
 import functools
 import math
 import os
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
 
 import flax.linen as nn
 import jax
@@ -17,9 +20,15 @@ from flax_extra._internal.files import local_folder, write_whole
 from flax_extra._internal.trees import by_name, with_leaves
 from flax_extra._runtime.processes import on_first, to_host
 from flax_extra.model import _gpt2_format
+from flax_extra.model._gpt2_config import SourceConfig, TokenIds, config_files
+from flax_extra.model._tokens import embedding_rows
 from flax_extra.model._transformer import INIT_STDDEV, Block, Cache, layer_norm
 from flax_extra.typing import Variables
 from flax_extra.weights import mismatches, save_weights
+
+_END_OF_TEXT = 50256
+# GPT-2's own vocabulary, which is often padded to a multiple of 64.
+_GPT2_VOCAB_SIZES = range(50257, 50304 + 1)
 
 
 class GPT2(nn.Module):
@@ -30,15 +39,23 @@ class GPT2(nn.Module):
     splits its attention heads and MLPs along that axis.
 
     Attributes:
-        vocab_size: The number of different tokens. A token of this value or more gives NaN.
+        vocab_size: The number of different tokens. Negative tokens that end a sequence are padding.
+            Any other token outside the vocabulary gives NaN.
         d_model: The width of the embeddings and of each block.
         n_layers: The number of blocks.
         n_heads: The number of attention heads, which must divide `d_model`.
         max_length: The most tokens in a sequence.
-        dropout_rate: The dropout on the embeddings, attention weights and residual branches.
+        dropout_rate: The dropout on the residual branches, and by default everywhere else.
         lora_rank: The rank of a LoRA adapter on each block's query, key and value projection, or
             0 for none. Adapters match `"*lora_*"`, and change nothing until they are trained.
         deterministic: `False` turns dropout on, which needs a `dropout` key.
+        attention_dropout_rate: The dropout on the attention weights, if it is another.
+        embedding_dropout_rate: The dropout on the embeddings, if it is another.
+        eos_token_id: The end-of-text token, a tuple of them, or `None`. `generate` stops at it.
+            `"auto"` is 50256 with GPT-2's own vocabulary (50,257 to 50,304 tokens), or else `None`.
+        bos_token_id: The token that begins a text, for an export. `"auto"` is as above.
+        pad_token_id: The token that transformers pads with, for an export.
+        source_config: What `load_gpt2` read that only an export needs.
 
     Examples:
         >>> model = GPT2(vocab_size=256, d_model=16, n_layers=1, n_heads=2)
@@ -55,6 +72,12 @@ class GPT2(nn.Module):
     dropout_rate: float = 0.1
     lora_rank: int = 0
     deterministic: bool = True
+    attention_dropout_rate: float | None = None
+    embedding_dropout_rate: float | None = None
+    eos_token_id: TokenIds | Literal["auto"] = "auto"
+    bos_token_id: int | Literal["auto"] | None = "auto"
+    pad_token_id: int | None = None
+    source_config: SourceConfig | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("vocab_size", "d_model", "n_layers", "n_heads", "max_length"):
@@ -65,10 +88,12 @@ class GPT2(nn.Module):
                 f"n_heads must divide d_model={self.d_model}, but got {self.n_heads}: "
                 f"pass n_heads={math.gcd(self.d_model, self.n_heads)}, or change d_model"
             )
-        if not 0 <= self.dropout_rate < 1:
-            raise ValueError(
-                f"dropout_rate must be at least 0 and below 1, but got {self.dropout_rate!r}"
-            )
+        for name in ("dropout_rate", "attention_dropout_rate", "embedding_dropout_rate"):
+            rate = getattr(self, name)
+            if rate is not None and not 0 <= rate < 1:
+                raise ValueError(f"{name} must be at least 0 and below 1, but got {rate!r}")
+        for name in ("eos_token_id", "bos_token_id", "pad_token_id"):
+            setattr(self, name, _special_token(name, getattr(self, name), self.vocab_size))
         super().__post_init__()
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
@@ -97,7 +122,9 @@ class GPT2(nn.Module):
             top_k: Samples only from this many of the most likely tokens.
 
         Returns:
-            The new tokens, of shape `[batch, n_tokens]`.
+            The new tokens, of shape `[batch, n_tokens]`. Once a row has given an end-of-text token,
+            it gives only that token. A row whose logits are NaN gives -1: so does a prompt with a
+            token outside the vocabulary under `jax.jit`, where it cannot be refused.
         """
         tokens = jnp.asarray(prompt)
         self._check_tokens("prompt", tokens)
@@ -148,7 +175,7 @@ class GPT2(nn.Module):
         """Merges any adapters, and writes a folder that transformers and `load_gpt2` both load.
 
         Args:
-            folder: Where to write `config.json` and `model.safetensors`.
+            folder: Where to write `model.safetensors`, `config.json` and `generation_config.json`.
             variables: The whole model's weights, such as a checkpoint's `eval_variables`.
             dtype: The type to store the weights in.
         """
@@ -169,7 +196,7 @@ class GPT2(nn.Module):
         }
         tensors = _gpt2_format.regroup_qkv(tensors, (self.n_heads, 3))
         save_weights(path / _gpt2_format.WEIGHTS_FILE, tensors, dtype=dtype)
-        on_first(lambda: write_whole(path / _gpt2_format.CONFIG_FILE, _gpt2_format.config_of(self)))
+        on_first(lambda: _write_config(path, self))
 
     @nn.compact
     def _forward(
@@ -187,17 +214,30 @@ class GPT2(nn.Module):
         positions = jnp.broadcast_to(start + jnp.arange(tokens.shape[1]), tokens.shape)
         # The residual stream is at least float32, even over a half-precision base.
         dtype = jnp.promote_types(embed.embedding.dtype, jnp.float32)
-        x = embed(tokens).astype(dtype) + place(positions)
-        rate = 0.0 if self.deterministic else self.dropout_rate
-        x = nn.Dropout(rate, deterministic=False)(x)
+        rows, is_padding = embedding_rows(tokens, self.vocab_size)
+        x = jnp.where(is_padding[..., None], 0, embed(rows)).astype(dtype) + place(positions)
+        x = nn.Dropout(self._rate_in_use(self.embedding_dropout_rate), deterministic=False)(x)
         output_stddev = INIT_STDDEV / math.sqrt(2 * self.n_layers)
         updated = []
         for index, cache in enumerate(caches):
-            block = Block(self.n_heads, self.lora_rank, rate, output_stddev, name=f"block_{index}")
+            block = Block(
+                self.n_heads,
+                self.lora_rank,
+                self._rate_in_use(self.dropout_rate),
+                self._rate_in_use(self.attention_dropout_rate),
+                output_stddev,
+                name=f"block_{index}",
+            )
             x, cache = block(x, cache, start)
             updated.append(cache)
         x = layer_norm("final_norm")(x[:, -1:] if last_only else x)
         return jnp.einsum("btd,vd->btv", x, embed.embedding.astype(x.dtype)), updated
+
+    @nn.nowrap
+    def _rate_in_use(self, rate: float | None) -> float:
+        if self.deterministic:
+            return 0.0
+        return self.dropout_rate if rate is None else rate
 
     @nn.nowrap
     def _check_tokens(self, name: str, tokens: jax.Array) -> None:
@@ -221,6 +261,23 @@ class GPT2(nn.Module):
             )
 
 
+def _special_token(name: str, value: object, vocab_size: int) -> TokenIds:
+    """Returns a special token's argument in a form that is hashable, and that JSON can hold."""
+    if value is None:
+        return None
+    if isinstance(value, str) and value == "auto":
+        return _END_OF_TEXT if vocab_size in _GPT2_VOCAB_SIZES else None
+    # Some published configs have -1 for a token that they lack.
+    if isinstance(value, list | tuple):
+        return tuple(whole_number(name, token, minimum=-1) for token in value)
+    return whole_number(name, value, minimum=-1)
+
+
+def _write_config(folder: Path, model: GPT2) -> None:
+    for name, content in config_files(vars(model)).items():
+        write_whole(folder / name, content)
+
+
 @functools.partial(jax.jit, static_argnames=("model", "n_tokens", "temperature", "top_k"))
 def _generate(
     model: GPT2,
@@ -235,20 +292,32 @@ def _generate(
     dtype = jnp.result_type(*jax.tree.leaves(variables["params"]), jnp.float32)
     # Cast once, and not again for every token.
     params = jax.tree.map(lambda leaf: leaf.astype(dtype), variables["params"])
+    end_tokens = np.array([] if model.eos_token_id is None else model.eos_token_id, np.int32)
 
     def next_token(
-        state: tuple[jax.Array, list[Cache]], start: jax.Array | int
-    ) -> tuple[tuple[jax.Array, list[Cache]], jax.Array]:
+        tokens: jax.Array, caches: list[Cache], start: jax.Array | int
+    ) -> tuple[jax.Array, list[Cache]]:
         forward = functools.partial(GPT2._forward, last_only=True)
-        logits, caches = nn.apply(forward, model)({"params": params}, *state, start)
+        logits, caches = nn.apply(forward, model)({"params": params}, tokens, caches, start)
         token = _choose(jax.random.fold_in(key, start), logits, temperature, top_k)
+        return jnp.where(jnp.isnan(logits).any(-1), -1, token), caches
+
+    def step(
+        state: tuple[jax.Array, list[Cache]], start: jax.Array
+    ) -> tuple[tuple[jax.Array, list[Cache]], jax.Array]:
+        previous, caches = state
+        token, caches = next_token(previous, caches, start)
+        token = jnp.where(jnp.isin(previous, end_tokens), previous, token)
         return (token, caches), token[:, 0]
 
     empty = jnp.zeros(
         (batch, model.n_heads, length + n_tokens, model.d_model // model.n_heads), dtype
     )
-    state, first = next_token((prompt, [Cache(empty, empty)] * model.n_layers), 0)
-    _, rest = jax.lax.scan(next_token, state, length + jnp.arange(n_tokens - 1))
+    # A prompt has no padding: its last position is the one that is continued.
+    prompt = jnp.where(prompt < 0, model.vocab_size, prompt.astype(int))
+    # An end-of-text token in the prompt ends nothing, since GPT-2 also begins a text with it.
+    first, caches = next_token(prompt, [Cache(empty, empty)] * model.n_layers, 0)
+    _, rest = jax.lax.scan(step, (first, caches), length + jnp.arange(n_tokens - 1))
     return jnp.column_stack([first, rest.T])
 
 

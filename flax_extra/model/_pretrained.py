@@ -10,15 +10,10 @@ import numpy as np
 from flax_extra._internal.checks import optional_import, whole_number
 from flax_extra._internal.trees import by_name, with_leaves
 from flax_extra.model._gpt2 import GPT2
-from flax_extra.model._gpt2_format import (
-    CONFIG_FILE,
-    WEIGHTS_FILE,
-    original_name,
-    read_config,
-    regroup_qkv,
-)
+from flax_extra.model._gpt2_config import CONFIG_FILE, GENERATION_FILE, read_config
+from flax_extra.model._gpt2_format import WEIGHTS_FILE, original_name, regroup_qkv
 from flax_extra.typing import Variables
-from flax_extra.weights import load_weights, mismatches, read_index
+from flax_extra.weights import check_not_superseded, load_weights, mismatches, read_index
 
 _HEAD, _EMBEDDING = "lm_head.weight", "transformer.wte.weight"
 
@@ -37,7 +32,8 @@ def load_gpt2(
         The model, with dropout off, and its variables as NumPy arrays in their stored types.
     """
     whole_number("lora_rank", lora_rank, minimum=0)
-    config = read_config(model_file(name_or_folder, CONFIG_FILE), name_or_folder)
+    config_file = model_file(name_or_folder, CONFIG_FILE)
+    config = read_config(config_file, _generation_file(name_or_folder), name_or_folder)
     model = GPT2(**config, lora_rank=lora_rank)
     variables = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 1), np.int32))
     shapes = by_name(variables["params"])
@@ -107,13 +103,24 @@ def _download(name: str, filename: str) -> Path:
         ) from error
 
 
+def _generation_file(name_or_folder: str | os.PathLike[str]) -> Path | None:
+    try:
+        return model_file(name_or_folder, GENERATION_FILE)
+    except (FileNotFoundError, ConnectionError):  # As in transformers, a cache need not hold it.
+        return None
+
+
 def _weights_path(name_or_folder: str | os.PathLike[str]) -> Path:
     """Returns the one file of weights, or else the folder of its shards."""
+    folder = Path(name_or_folder).expanduser()
+    if (folder / WEIGHTS_FILE).is_file():
+        check_not_superseded(folder / WEIGHTS_FILE)
+        return folder / WEIGHTS_FILE
+    if folder.is_dir():
+        return folder
     try:
         return model_file(name_or_folder, WEIGHTS_FILE)
     except (FileNotFoundError, ConnectionError) as error:
-        if (folder := Path(name_or_folder).expanduser()).is_dir():
-            return folder
         try:
             index = model_file(name_or_folder, f"{WEIGHTS_FILE}.index.json")
         except (FileNotFoundError, ConnectionError):

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 
 from flax_extra._internal.checks import whole_number
 from flax_extra.model._lstm import Layer, run_lstms
+from flax_extra.model._tokens import embedding_rows
 
 
 class RNNLM(nn.Module):
@@ -15,7 +16,8 @@ class RNNLM(nn.Module):
     position `t` depend only on the tokens before `t`, so a batch is its own target.
 
     Attributes:
-        vocab_size: The number of different tokens. A token of this value or more gives NaN.
+        vocab_size: The number of different tokens. Negative tokens that end a sequence are padding.
+            Any other token outside the vocabulary gives NaN.
         d_model: The width of the embedding and of each LSTM.
         n_layers: The number of LSTMs.
         dropout_rate: The share of the last LSTM's outputs that training drops.
@@ -41,10 +43,11 @@ class RNNLM(nn.Module):
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
         self._check(tokens)
-        shifted = jnp.pad(tokens, ((0, 0), (1, 0)))[:, :-1]
+        rows, is_padding = embedding_rows(tokens, self.vocab_size)
         embedding = nn.Embed(self.vocab_size, self.d_model, name="embed").embedding
         layers = [_Weights(self.d_model, name=f"lstm_{i}")() for i in range(self.n_layers)]
-        x = run_lstms(embedding, layers, shifted, tuned=self.tuned)
+        x = run_lstms(embedding, layers, _shifted_right(rows), tuned=self.tuned)
+        x = jnp.where(_shifted_right(is_padding)[..., None], 0, x)
         x = nn.Dropout(self.dropout_rate, deterministic=self.deterministic)(x)
         return nn.Dense(self.vocab_size, name="output")(x)
 
@@ -56,6 +59,10 @@ class RNNLM(nn.Module):
                 "RNNLM takes integer tokens of shape [batch, length], "
                 f"but got {tokens.dtype} of shape {tuple(tokens.shape)}"
             )
+
+
+def _shifted_right(sequences: jax.Array) -> jax.Array:
+    return jnp.pad(sequences, ((0, 0), (1, 0)))[:, :-1]
 
 
 class _Weights(nn.Module):

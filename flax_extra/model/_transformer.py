@@ -28,6 +28,7 @@ class Block(nn.Module):
     n_heads: int
     lora_rank: int
     dropout_rate: float
+    attention_dropout_rate: float
     output_stddev: float
 
     @nn.compact
@@ -36,7 +37,11 @@ class Block(nn.Module):
     ) -> tuple[jax.Array, Cache | None]:
         dropout = nn.Dropout(self.dropout_rate, deterministic=False)
         attention = _Attention(
-            self.n_heads, self.lora_rank, self.dropout_rate, self.output_stddev, name="attention"
+            self.n_heads,
+            self.lora_rank,
+            self.attention_dropout_rate,
+            self.output_stddev,
+            name="attention",
         )
         attended, cache = attention(layer_norm("attention_norm")(x), cache, start)
         x += dropout(attended)

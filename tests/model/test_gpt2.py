@@ -109,6 +109,60 @@ def test_samples_follow_the_temperature_and_top_k(variables):
     np.testing.assert_allclose(shares, weights / weights.sum(), atol=0.03)
 
 
+@pytest.mark.parametrize("ends", [4, (4, 7)])
+def test_after_end_of_text_a_row_gives_only_that_token(variables, ends):
+    prompts = np.full((32, 2), 4)  # In a prompt it ends nothing.
+    free = MODEL.generate(variables, prompts, KEY, 6).tolist()
+    wanted = []
+    for row in free:
+        stop = next((i for i, token in enumerate(row) if token in np.atleast_1d(ends)), 5)
+        wanted.append(row[:stop] + [row[stop]] * (6 - stop))
+    assert wanted != free
+    assert MODEL.clone(eos_token_id=ends).generate(variables, prompts, KEY, 6).tolist() == wanted
+
+
+def test_only_gpt2s_own_vocabulary_has_an_end_of_text_by_default():
+    found = [GPT2(vocab_size=size).eos_token_id for size in (256, 50257, 50304, 65536)]
+    assert found == [None, 50256, 50256, None]
+
+
+def test_no_integer_outside_the_vocabulary_passes_for_a_token(variables):
+    tokens = np.tile(TOKENS[:1], (5, 1))
+    tokens[0, 5:], tokens[1, :2], tokens[2, 3], tokens[3, 6] = -100, -1, -11, 11
+    logits = np.asarray(jax.jit(MODEL.apply)(variables, tokens))
+    assert np.isnan(logits[:, -1]).all(-1).tolist() == [False, True, True, True, False]
+    assert np.isnan(logits[1]).all()
+    assert_close(logits[0, :5], numpy_logits(MODEL, variables, TOKENS[:1, :5])[0])
+    every_token = np.column_stack([np.tile(TOKENS[0, :5], (11, 1)), np.arange(11)])
+    as_real = numpy_logits(MODEL, variables, every_token)[:, 5]
+    assert (np.abs(as_real - logits[0, 5]).max(-1) > 1e-3).all()
+
+    sampled = jax.jit(lambda prompt: MODEL.generate(variables, prompt, KEY, 2))(tokens)
+    assert (sampled[:4] == -1).all()
+    assert (sampled[4] >= 0).all()
+
+
+@pytest.mark.parametrize(
+    ("rates", "kept"),
+    [
+        ({"dropout_rate": 0.25}, [0.75] * 7),
+        ({"dropout_rate": 0.0, "embedding_dropout_rate": 0.5}, [0.5]),
+        ({"dropout_rate": 0.0, "attention_dropout_rate": 0.5}, [0.5] * 2),
+        ({"dropout_rate": 0.5, "attention_dropout_rate": 0.0}, [0.5] * 5),
+    ],
+)
+def test_each_dropout_has_its_own_rate(variables, rates, kept):
+    def record(call, args, kwargs, context):
+        if context.method_name == "__call__" and getattr(context.module, "rate", 0):
+            found.append(1 - context.module.rate)
+        return call(*args, **kwargs)
+
+    found, model = [], MODEL.clone(deterministic=False, **rates)
+    with nn.intercept_methods(record):
+        jax.eval_shape(lambda: model.apply(variables, TOKENS, rngs={"dropout": KEY}))
+    assert found == kept
+
+
 def test_a_bfloat16_base_runs_under_autocast(variables):
     half = cast(variables, "bfloat16")
     logits = jax.jit(Policy("bfloat16").autocast(MODEL.apply))(half, TOKENS)
@@ -144,6 +198,8 @@ def test_mistakes_are_named(variables):
         ({"n_heads": 5}, "n_heads must divide d_model=768, but got 5"),
         ({"lora_rank": -1}, "lora_rank must be"),
         ({"dropout_rate": 1}, "dropout_rate must be"),
+        ({"attention_dropout_rate": -1}, "attention_dropout_rate must be"),
+        ({"eos_token_id": "<eos>"}, "eos_token_id must be"),
     ]:
         with pytest.raises(ValueError, match=message):
             GPT2(**options)

@@ -15,7 +15,7 @@ from flax_extra._internal.trees import by_name
 from flax_extra.cli._demo_tokenizer import Tokenizer
 from flax_extra.model import load_gpt2
 from tests.model.compare import assert_close, random_variables
-from tests.model.test_gpt2 import MODEL, TOKENS, numpy_logits
+from tests.model.test_gpt2 import KEY, MODEL, TOKENS, numpy_logits
 
 safetensors = pytest.importorskip("safetensors.numpy")
 
@@ -192,6 +192,92 @@ def test_transformers_gives_our_logits_and_gradients_from_an_export(tmp_path):
     assert_close(
         grads["params"]["positions"]["embedding"], theirs.transformer.wpe.weight.grad.numpy()
     )
+
+
+def edit_json(file, **entries):
+    file.write_text(json.dumps(json.loads(file.read_text()) | entries))
+
+
+def test_an_export_keeps_each_files_tokens_unless_they_were_changed(folder, tmp_path):
+    def exported(model):
+        model.export(tmp_path / "out", variables)
+        files = ("config.json", "generation_config.json")
+        texts = [(tmp_path / "out" / file).read_text() for file in files]
+        assert str(tmp_path) not in "".join(texts)
+        return [json.loads(text) for text in texts]
+
+    paths = {"_name_or_path": str(folder), "tokenizer": str(folder)}
+    edit_json(folder / "config.json", eos_token_id=2, sep_token_id=5, **paths)
+    edit_json(folder / "generation_config.json", eos_token_id=[2, 3], top_p=0.5, **paths)
+    model, variables = load_gpt2(folder)
+    assert model.eos_token_id == (2, 3)
+    config, generation = exported(model.clone(deterministic=False))
+    assert (config["eos_token_id"], config["sep_token_id"]) == (2, 5)
+    assert (generation["eos_token_id"], generation["top_p"]) == ([2, 3], 0.5)
+    assert [file["eos_token_id"] for file in exported(model.clone(eos_token_id=7))] == [7, 7]
+    (folder / "generation_config.json").unlink()
+    config, generation = exported(load_gpt2(folder)[0])
+    assert (generation["eos_token_id"], "top_p" in generation) == (2, False)
+
+
+def torch_gpt2(seed=0, **settings):
+    torch = pytest.importorskip("torch")
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 6, "n_positions": 16, "n_embd": 8, "n_layer": 1, "n_head": 2}
+    tokens = {"bos_token_id": 1, "eos_token_id": 5, "pad_token_id": 5}
+    config = transformers.GPT2Config(initializer_range=0.5, **sizes | tokens | settings)
+    torch.manual_seed(seed)
+    return transformers.GPT2LMHeadModel(config).eval()
+
+
+def torch_logits(model, tokens):
+    return model(pytest.importorskip("torch").tensor(tokens)).logits.detach().numpy()
+
+
+@pytest.mark.slow
+def test_settings_and_aliases_are_read_and_exported_as_transformers_has_them(tmp_path):
+    torch = pytest.importorskip("torch")
+    rates = {"resid_pdrop": 0.2, "attn_pdrop": 0.0, "embd_pdrop": 0.3}
+    source = torch_gpt2(**rates)
+    source.save_pretrained(tmp_path / "base")
+    # Each alias contradicts the name that it stands for.
+    aliases = {"hidden_size": 8, "num_hidden_layers": 1, "max_position_embeddings": 16}
+    names = {"n_embd": 12, "n_layer": 3, "n_positions": 4, "n_inner": 32}
+    edit_json(tmp_path / "base" / "config.json", num_attention_heads=4, **aliases, **names)
+    base = type(source).from_pretrained(tmp_path / "base")
+    model, variables = load_gpt2(tmp_path / "base")
+    prompts = np.random.default_rng(0).integers(6, size=(32, 3))
+    assert_close(jax.jit(model.apply)(variables, prompts), torch_logits(base, prompts))
+
+    options = {"attention_mask": torch.ones(32, 3), "max_new_tokens": 8, "do_sample": False}
+    wanted = base.generate(torch.tensor(prompts), **options)[:, 3:].numpy()
+    assert np.array_equal(model.generate(variables, prompts, KEY, 8, temperature=0), wanted)
+    endless = model.clone(eos_token_id=None).generate(variables, prompts, KEY, 8, temperature=0)
+    assert not np.array_equal(endless, wanted)
+
+    model.export(tmp_path / "out", variables)
+    exported = type(source).from_pretrained(tmp_path / "out")
+    for name in (*rates, "bos_token_id", "eos_token_id", "pad_token_id", "n_head"):
+        assert getattr(exported.config, name) == getattr(base.config, name)
+    assert np.array_equal(exported.generate(torch.tensor(prompts), **options)[:, 3:], wanted)
+
+
+@pytest.mark.slow
+def test_neither_old_shards_nor_an_old_file_pass_for_new_weights(tmp_path):
+    old, new, tokens = torch_gpt2(0), torch_gpt2(1), TOKENS % 6
+    old.save_pretrained(tmp_path / "both", max_shard_size="1KB")
+    new.save_pretrained(tmp_path / "new")
+    model, variables = load_gpt2(tmp_path / "new")
+    model.export(tmp_path / "both", variables)
+    wanted = torch_logits(new, tokens)
+    assert_close(torch_logits(type(new).from_pretrained(tmp_path / "both"), tokens), wanted)
+    assert_close(numpy_logits(*load_gpt2(tmp_path / "both"), tokens), wanted)
+
+    old.save_pretrained(tmp_path / "both", max_shard_size="1KB")
+    with pytest.raises(ValueError, match=r"Move model\.safetensors away to use the shards"):
+        load_gpt2(tmp_path / "both")
+    (tmp_path / "both" / "model.safetensors").unlink()
+    assert_close(numpy_logits(*load_gpt2(tmp_path / "both"), tokens), torch_logits(old, tokens))
 
 
 def losses_of_distilgpt2(text, lengths):

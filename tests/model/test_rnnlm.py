@@ -1,3 +1,5 @@
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -73,6 +75,27 @@ def test_dropout_acts_on_the_last_lstms_outputs(variables):
 def test_a_token_outside_the_vocabulary_gives_nan_in_training_too(variables):
     value, _ = jax.jit(jax.value_and_grad(loss))(variables, np.full_like(TOKENS, 11))
     assert np.isnan(value)
+
+
+@pytest.mark.parametrize("tuned", [True, False])
+def test_a_negative_token_is_padding_at_the_end_and_gives_nan_elsewhere(variables, tuned):
+    model = MODEL.clone(tuned=tuned)
+
+    @jax.jit
+    @functools.partial(jax.grad, has_aux=True)
+    def gradient(variables, tokens):
+        logits = model.apply(variables, tokens)
+        return (jnp.square(logits) * (np.arange(6) < 4)[:, None]).sum(), logits
+
+    padded, holed = TOKENS.copy(), TOKENS.copy()
+    padded[:, 4:] = -100
+    holed[0, 2] = -1
+    wanted, _ = gradient(variables, TOKENS)
+    found, logits = gradient(variables, padded)
+    compare.assert_close(found, wanted)
+    assert (np.asarray(logits[:, 5]) == variables["params"]["output"]["bias"]).all()
+    is_nan = np.isnan(gradient(variables, holed)[1]).all(-1)
+    assert is_nan.tolist() == [[False] * 3 + [True] * 3] + [[False] * 6] * 3
 
 
 @pytest.mark.parametrize("strategy", ["jit", "shard_map"])
