@@ -7,12 +7,13 @@ and sweeps mostly arrive at the same program again, and then share its executabl
 import functools
 import hashlib
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import jax
 import numpy as np
 
+from flax_extra._internal.jax_internals import hidden_constants
 from flax_extra.typing import PyTree
 
 _N_EXECUTABLES_KEPT = 64
@@ -32,11 +33,12 @@ def executable(lowered: jax.stages.Lowered, devices: Hashable) -> jax.stages.Com
 
     It must have been traced with `keep_unused=True`, so that its text shows every argument.
     """
+    constants = hidden_constants(lowered)
+    if constants is None:  # Without them, two programs cannot be shown to be the same.
+        return lowered.compile()
     text = lowered.as_text()
-    # The newer JAX passes closed-over arrays as hidden arguments, which the text leaves out.
-    constants: Sequence[PyTree] = lowered._lowering.const_args
     n_bytes = len(text) + sum(constant.nbytes for constant in constants)
-    # Nor does the text say which Python function a callback is.
+    # The text does not say which Python function a callback is.
     if "callback" in text or n_bytes > _LARGEST_KEPT_BYTES or not all(map(_is_plain, constants)):
         return lowered.compile()
     digest = hashlib.sha256(text.encode())

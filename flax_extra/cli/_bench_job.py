@@ -15,12 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import optax
 from flax import linen as nn
-from flax import nnx
 
 from flax_extra._internal.checks import whole_number
 from flax_extra.benchmark import check_memory, measure
 from flax_extra.model import RNNLM, AlexNet
-from flax_extra.nnx import Adapter, adapt
 from flax_extra.optimizer import singd
 
 
@@ -91,6 +89,11 @@ def _inputs(job: _Job, args: argparse.Namespace) -> np.ndarray:
 
 def _load(name: str) -> Any:
     """Returns the model that `module:factory` builds."""
+    # Here, so that the built-in models run on a JAX that flax.nnx has not caught up with.
+    from flax import nnx
+
+    from flax_extra.nnx import Adapter, adapt
+
     factory = _resolve(name)
     if isinstance(factory, nn.Module | Adapter):
         return factory

@@ -11,10 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Var
 
 from flax_extra._internal import jaxpr as core
+from flax_extra._internal.jax_internals import JaxprEqn, Var, new_name_stack, transform_name_stack
 from flax_extra.precision._fused_attention import fused_attention_in
 from flax_extra.typing import PyTree
 
@@ -42,7 +41,7 @@ def call(dtype: _DType, fn: Callable[..., _T], /, *args: object, **kwargs: objec
         with (
             fused_attention_in(dtype),
             jax.default_matmul_precision(_default_precision()),
-            source_info_util.transform_name_stack(_DECIDED),
+            transform_name_stack(_DECIDED),
         ):
             return fn(*args, **kwargs)
     return _rewritten(dtype, lambda: fn(*args, **kwargs))
@@ -102,7 +101,7 @@ def _is_cast(eqn: JaxprEqn) -> bool:
 
 def _is_decided(eqn: JaxprEqn) -> bool:
     # The mark is a transformation in the name stack, which tells it from a module of the same name.
-    [entry] = source_info_util.new_name_stack().transform(_DECIDED).stack
+    [entry] = new_name_stack().transform(_DECIDED).stack
     return any(type(x) is type(entry) and x == entry for x in eqn.source_info.name_stack.stack)
 
 
@@ -134,7 +133,7 @@ def _product(
 
     def multiply(left: jax.Array, right: jax.Array, result_type: _DType | None) -> jax.Array:
         options = {"precision": precision, "preferred_element_type": result_type}
-        with source_info_util.transform_name_stack(_DECIDED):
+        with transform_name_stack(_DECIDED):
             return core.bind(eqn, left, right, *operands[2:], **options)[0]
 
     if not _is_cast(eqn):
@@ -191,7 +190,7 @@ def _with_wide_result(
 
     product.defjvp(jvp, symbolic_zeros=True)
     # Marked as a whole, so that an outer autocast keeps the rule.
-    with source_info_util.transform_name_stack(_DECIDED):
+    with transform_name_stack(_DECIDED):
         return product(left, right)
 
 
