@@ -19,7 +19,7 @@ from jax.typing import ArrayLike, DTypeLike
 from numpy.typing import NDArray
 
 from flax_extra._internal.checks import floating_dtype, optional_import
-from flax_extra._internal.files import local_folder
+from flax_extra._internal.files import local_folder, replacing
 from flax_extra._internal.trees import by_name, leaves, path_name
 from flax_extra._runtime.processes import on_first, to_host
 from flax_extra.typing import PyTree
@@ -200,21 +200,14 @@ def _cast(name: str, tensor: Tensor, dtype: DTypeLike) -> Tensor:
 def _write(file: Path, tensors: Mapping[str, Tensor]) -> None:
     if file.is_dir():
         raise ValueError(f"{file} is a folder: name a file, such as {file / 'model.safetensors'}")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    partial = file.with_name(f".{file.name}.partial")
     try:
-        partial.touch()
-        # The safetensors package makes a file that only its owner can read.
-        usual_mode = partial.stat().st_mode
-        _safetensors("safetensors.numpy").save_file(tensors, partial)
-        partial.chmod(usual_mode)
-        with partial.open("rb+") as written:
-            os.fsync(written.fileno())
-        partial.replace(file)
+        with replacing(file) as partial:
+            # The safetensors package makes a file that only its owner can read.
+            usual_mode = partial.stat().st_mode
+            _safetensors("safetensors.numpy").save_file(tensors, partial)
+            partial.chmod(usual_mode)
     except _safetensors().SafetensorError as error:
         raise OSError(f"{file} could not be written: {error}") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _read(source: Path, rename: Rename | None) -> dict[str, Tensor]:

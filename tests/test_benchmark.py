@@ -1,4 +1,5 @@
 import json
+import os
 
 import flax.linen as nn
 import jax
@@ -8,7 +9,6 @@ import optax
 import pytest
 from flax import nnx
 
-from flax_extra._runtime import memory
 from flax_extra.benchmark import Measurement, measure
 from flax_extra.benchmark._flops import count_flops, without_tuned_paths
 from flax_extra.model import RNNLM, AlexNet
@@ -164,6 +164,9 @@ def test_mistakes(model, inputs, options, message):
 
 
 def test_temporaries_that_do_not_fit_are_refused_before_they_are_allocated(monkeypatch):
-    monkeypatch.setattr(memory, "capacity", lambda platform: X.nbytes)
+    if jax.default_backend() != "cpu":
+        pytest.skip("only the host's memory can be made to look small")
+    sysconf, small = os.sysconf, {"SC_PAGE_SIZE": 1, "SC_PHYS_PAGES": X.nbytes}
+    monkeypatch.setattr(os, "sysconf", lambda name: small.get(name) or sysconf(name))
     with pytest.raises(ValueError, match="the full path does not fit in memory"):
         measure(nn.Dense(1), X, devices=1)

@@ -1,4 +1,4 @@
-"""Refuses inputs whose shapes do not fit the model, or whose size does not fit the memory."""
+"""Refuses inputs whose shapes do not fit the model."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,10 +7,8 @@ import jax
 from flax.errors import FlaxError
 
 from flax_extra._internal.batch import Batch
-from flax_extra._runtime import memory
 from flax_extra.typing import PyTree
 
-FIX = "use a smaller batch or smaller inputs"
 # What JAX, Flax and a model's own arithmetic raise when shapes do not agree.
 _MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, AssertionError, FlaxError)
 
@@ -31,13 +29,3 @@ def check_not_empty(name: str, tree: PyTree) -> None:
     for leaf in jax.tree.leaves(tree):
         if not leaf.size:
             raise ValueError(f"they leave {name} of shape {leaf.shape}: make the inputs larger")
-
-
-def check_memory(what: str, n_bytes: int, platform: str) -> None:
-    """Raises if `n_bytes` cannot fit, since on a CPU the process would be killed without a word."""
-    limit = memory.capacity(platform)
-    if limit is not None and n_bytes > limit:
-        raise ValueError(
-            f"{what} does not fit in memory: it needs {n_bytes / 1e9:,.1f} GB, "
-            f"and the {platform} has {limit / 1e9:,.1f} GB; {FIX}"
-        )

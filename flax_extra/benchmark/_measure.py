@@ -10,10 +10,11 @@ import optax
 
 from flax_extra._internal.batch import Batch
 from flax_extra._internal.checks import whole_number
-from flax_extra._runtime import memory
+from flax_extra._runtime.memory import explaining_exhaustion
 from flax_extra.benchmark import _fit
 from flax_extra.benchmark._flops import count_flops, flops_of, without_tuned_paths
 from flax_extra.benchmark._measurement import Measurement
+from flax_extra.benchmark._memory import ADVICE, bytes_per_device, check_memory
 from flax_extra.data import as_batch
 from flax_extra.precision import Policy, allowing_fused_attention, as_policy
 from flax_extra.sharding import Placement
@@ -60,7 +61,8 @@ def measure(
         (650, 3)
     """
     n_runs = whole_number("n_runs", n_runs)
-    functions, batch = modes(model), _as_batch(inputs)
+    functions = modes(model)
+    batch = _batch_without_targets(inputs)
     with jax.set_mesh(None):  # A key made under Explicit axes would be refused under Auto ones.
         key = jax.random.key(0)
     forward = Forward(functions.train_apply, as_policy(precision), None, mutable=True)
@@ -83,9 +85,7 @@ def measure(
             donate_checkpoints=True,
         )
 
-    with memory.explaining_exhaustion(
-        f"the full path does not fit in memory: {_fit.FIX}", ValueError
-    ):
+    with explaining_exhaustion(f"the full path does not fit in memory: {ADVICE}", ValueError):
         # On the devices once and for all, so that no run pays for a transfer.
         batch = placement.put_batch(jax.tree.map(jnp.asarray, batch))
         plain = without_tuned_paths(functions.train_apply)
@@ -113,8 +113,8 @@ def measure(
         batch_size=batch.n_rows,
         device=placement.devices[0].device_kind,
         n_devices=len(placement.devices),
-        state_bytes=memory.bytes_per_device((last.variables, last.optimizer_state)),
-        batch_bytes=memory.bytes_per_device(batch),
+        state_bytes=bytes_per_device((last.variables, last.optimizer_state)),
+        batch_bytes=bytes_per_device(batch),
     )
 
 
@@ -126,7 +126,7 @@ def _compiled_step(loop: TrainLoop, placement: Placement) -> tuple[float, int]:
     seconds = time.perf_counter() - started
     n_sharing = len(placement.devices) if placement.is_cpu else 1
     needed = (usage.argument_size_in_bytes + usage.temp_size_in_bytes) * n_sharing
-    _fit.check_memory("the full path", needed, placement.devices[0].platform)
+    check_memory("the full path", needed, placement.devices[0].platform)
     return seconds, usage.temp_size_in_bytes
 
 
@@ -149,7 +149,7 @@ def _floating(tree: PyTree) -> list[jax.Array]:
     return [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
 
 
-def _as_batch(inputs: PyTree) -> Batch:
+def _batch_without_targets(inputs: PyTree) -> Batch:
     batch = as_batch((inputs, ()), 1)
     if not batch.n_rows:
         raise ValueError("inputs have 0 rows: give at least one example")
@@ -170,4 +170,4 @@ def _check_fit(
     n_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in params)
     if placement.may_split_weights and not placement.is_cpu:  # A CPU's devices share one memory.
         n_bytes //= len(placement.devices)
-    _fit.check_memory("the model", n_bytes, placement.devices[0].platform)
+    check_memory("the model", n_bytes, placement.devices[0].platform)

@@ -6,7 +6,7 @@ import re
 OPTIMIZERS = ("sgd", "momentum", "adam", "adamw", "singd", "singd-diagonal")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
         help="alexnet, rnnlm, or module:factory, where factory() returns a Linen module "
@@ -37,10 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object, not a table")
 
 
-def run(args: argparse.Namespace) -> None:
+def run_bench(args: argparse.Namespace) -> None:
     from flax_extra.cli import _bench_job
 
-    _bench_job.run(args)
+    _bench_job.print_measurement(args)
 
 
 def _shape(text: str) -> tuple[int, ...]:

@@ -22,7 +22,7 @@ from flax_extra.model import RNNLM, AlexNet
 from flax_extra.optimizer import singd
 
 
-class _Job(NamedTuple):
+class _Workload(NamedTuple):
     """A model, and the inputs that it gets where the options do not say."""
 
     model: Any
@@ -33,8 +33,8 @@ class _Job(NamedTuple):
 
 
 _BUILT_IN = {
-    "alexnet": _Job(AlexNet(), (224, 224, 3), batch_size=128),
-    "rnnlm": _Job(RNNLM(vocab_size=256, d_model=128), (256,), dtype="int32", n_integers=256),
+    "alexnet": _Workload(AlexNet(), (224, 224, 3), batch_size=128),
+    "rnnlm": _Workload(RNNLM(vocab_size=256, d_model=128), (256,), dtype="int32", n_integers=256),
 }
 _OPTIMIZERS: dict[str, Callable[[float], Any]] = {
     "sgd": optax.sgd,
@@ -46,14 +46,14 @@ _OPTIMIZERS: dict[str, Callable[[float], Any]] = {
 }
 
 
-def run(args: argparse.Namespace) -> None:
+def print_measurement(args: argparse.Namespace) -> None:
     n_runs = whole_number("--runs", args.runs)
     # What a user's own code prints must not get into the JSON.
     with contextlib.redirect_stdout(sys.stderr):
-        job = _BUILT_IN.get(args.model) or _Job(_load(args.model))
-        inputs = _inputs(job, args)
+        workload = _BUILT_IN.get(args.model) or _Workload(_model_from_factory(args.model))
+        inputs = _inputs(workload, args)
         result = measure(
-            job.model,
+            workload.model,
             inputs,
             n_runs=n_runs,
             optimizer=_OPTIMIZERS[args.optimizer](1e-3),
@@ -73,21 +73,21 @@ def run(args: argparse.Namespace) -> None:
         print(f"{args.model} on {list(inputs.shape)}{precision}, with {args.optimizer}\n{result}")
 
 
-def _inputs(job: _Job, args: argparse.Namespace) -> np.ndarray:
-    if (example := args.input_shape or job.shape) is None:
+def _inputs(workload: _Workload, args: argparse.Namespace) -> np.ndarray:
+    if (example := args.input_shape or workload.shape) is None:
         raise ValueError(f"{args.model} needs --input-shape, such as --input-shape 28,28,1")
-    batch_size = job.batch_size if args.batch_size is None else args.batch_size
+    batch_size = workload.batch_size if args.batch_size is None else args.batch_size
     shape = (whole_number("--batch-size", batch_size), *example)
-    dtype, random = np.dtype(args.input_dtype or job.dtype), np.random.default_rng(0)
+    dtype, random = np.dtype(args.input_dtype or workload.dtype), np.random.default_rng(0)
     # It is held here, copied for JAX, and put on the device.
     n_bytes = 3 * math.prod(shape) * dtype.itemsize
     check_memory(f"a batch of shape {list(shape)}", n_bytes, "cpu")
     if dtype == np.float32:
         return random.random(shape, np.float32) * 2 - 1
-    return random.integers(0, job.n_integers, shape, dtype)
+    return random.integers(0, workload.n_integers, shape, dtype)
 
 
-def _load(name: str) -> Any:
+def _model_from_factory(name: str) -> Any:
     """Returns the model that `module:factory` builds."""
     # Here, so that the built-in models run on a JAX that flax.nnx has not caught up with.
     from flax import nnx

@@ -6,7 +6,7 @@ from pathlib import Path
 from flax_extra._internal.checks import whole_number
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_demo_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "kind",
         nargs="?",
@@ -53,12 +53,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> None:
+def run_demo(args: argparse.Namespace) -> None:
     if args.steps is not None:
         whole_number("--steps", args.steps)
     if args.model is not None and args.kind != "finetune":
         raise ValueError(f"demo {args.kind} takes no --model: drop it, or run demo finetune")
     from flax_extra.cli import _demo_finetune, _demo_jobs  # Here, so that --help answers at once.
 
-    demo = _demo_finetune if args.kind == "finetune" else _demo_jobs
-    demo.run(args, (args.out or Path("runs", args.kind)).expanduser())
+    out = (args.out or Path("runs", args.kind)).expanduser()
+    if args.kind == "finetune":
+        _demo_finetune.fine_tune(args, out)
+    else:
+        _demo_jobs.train_from_scratch(args, out)

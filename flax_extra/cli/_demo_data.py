@@ -87,7 +87,7 @@ def next_token_rows(
     return Examples(train[:, :-1], train[:, 1:]), Examples(held_out[:, :-1], held_out[:, 1:])
 
 
-def printable(sample: str) -> str:
+def without_control_characters(sample: str) -> str:
     """Drops the control characters that a model may emit."""
     return "".join(char for char in sample if char.isprintable() or char in "\n\t")
 

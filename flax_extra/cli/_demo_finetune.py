@@ -32,16 +32,21 @@ from flax_extra.training import TrainLoop, TrainTask
 from flax_extra.typing import Stage, Variables
 from flax_extra.weights import save_weights
 
-_LORA_RANK, _CONTEXT, _BATCH_SIZE = 8, 128, 4
-_N_STEPS, _N_STEPS_PER_CHECKPOINT = 40, 20
-_PROMPT_LENGTH, _SAMPLE_LENGTH = 16, 64
+_LORA_RANK = 8
+_CONTEXT = 128
+_BATCH_SIZE = 4
+_N_STEPS = 40
+_N_STEPS_PER_CHECKPOINT = 20
+_PROMPT_LENGTH = 16
+_SAMPLE_LENGTH = 64
 
 
-def run(args: argparse.Namespace, out: Path) -> None:
+def fine_tune(args: argparse.Namespace, out: Path) -> None:
     if args.data is None:
         raise ValueError("demo finetune needs a text to train on: pass --data FILE")
     text = _demo_data.read_text(args.data)
-    name, precision = args.model or "distilbert/distilgpt2", args.precision or "bfloat16"
+    name = args.model or "distilbert/distilgpt2"
+    precision = args.precision or "bfloat16"
     model, variables = load_gpt2(name, lora_rank=_LORA_RANK)
     # The adapters get float32 master weights in the loop. The frozen base stays as it is given.
     variables = cast(variables, precision)
@@ -149,4 +154,4 @@ def _sample(model: GPT2, variables: Variables, tokenizer: Tokenizer, held_out: E
     n_tokens = min(_SAMPLE_LENGTH, model.max_length - prompt.size)
     key = jax.random.key(0)
     sampled = model.generate(variables, prompt, key, n_tokens, temperature=0.8, top_k=40)
-    return _demo_data.printable(tokenizer.decode(np.append(prompt, sampled)))
+    return _demo_data.without_control_characters(tokenizer.decode(np.append(prompt, sampled)))

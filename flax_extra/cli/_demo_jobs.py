@@ -45,7 +45,7 @@ class _Job(NamedTuple):
     rate: float
 
 
-def run(args: argparse.Namespace, out: Path) -> None:
+def train_from_scratch(args: argparse.Namespace, out: Path) -> None:
     job = _text_job(args.data) if args.kind == "text" else _image_job(args.data)
     _train(job, args, out)
     if args.kind == "text":
@@ -141,4 +141,4 @@ def _sample(job: _Job, variables: Variables, n_bytes: int = 300) -> str:
         # The last position is a placeholder: the model predicts it from those before.
         logits = predict(np.array([[*tokens[1 - length :], 0]], np.int32))[0, -1]
         tokens.append(int(jax.random.categorical(next(keys), logits / 0.7)))
-    return _demo_data.printable(bytes(tokens[length:]).decode(errors="ignore"))
+    return _demo_data.without_control_characters(bytes(tokens[length:]).decode(errors="ignore"))

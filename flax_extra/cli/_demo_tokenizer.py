@@ -17,7 +17,8 @@ class Tokenizer:
 
     def __init__(self, name_or_folder: str, vocab_size: int) -> None:
         tokenizers = optional_import("tokenizers", needed_for="demo finetune")
-        self._file, self._vocab_size = model_file(name_or_folder, "tokenizer.json"), vocab_size
+        self._file = model_file(name_or_folder, "tokenizer.json")
+        self._vocab_size = vocab_size
         try:
             settings = json.loads(self._file.read_bytes()) | {"truncation": None, "padding": None}
             loaded = tokenizers.Tokenizer.from_str(json.dumps(settings))

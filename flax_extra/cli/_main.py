@@ -9,14 +9,19 @@ from typing import TYPE_CHECKING, NoReturn
 
 from flax_extra import __version__
 from flax_extra._internal.checks import whole_number
-from flax_extra.cli import _bench, _demo
+from flax_extra.cli._bench import add_bench_arguments, run_bench
+from flax_extra.cli._demo import add_demo_arguments, run_demo
 
 if TYPE_CHECKING:
     import jax
 
 _COMMANDS = {
-    "demo": (_demo, "train or fine-tune a small model, and resume when run again"),
-    "bench": (_bench, "measure a model's speed and memory"),
+    "demo": (
+        add_demo_arguments,
+        run_demo,
+        "train or fine-tune a small model, and resume when run again",
+    ),
+    "bench": (add_bench_arguments, run_bench, "measure a model's speed and memory"),
 }
 
 
@@ -45,16 +50,16 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="flax-extra", description="Training for JAX and Flax.")
     parser.add_argument("--version", action="version", version=f"flax-extra {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, (module, summary) in _COMMANDS.items():
+    for name, (add_arguments, run, summary) in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
-        module.add_arguments(command)
+        add_arguments(command)
         command.add_argument(
             "--devices",
             type=int,
             metavar="N",
             help="how many devices to use (default: all); on a CPU they are emulated",
         )
-        command.set_defaults(run=module.run)
+        command.set_defaults(run=run)
     return parser
 
 

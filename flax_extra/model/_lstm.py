@@ -13,7 +13,7 @@ from flax_extra.model._tuned import all_float32, on_cpu, with_rules
 _State = tuple[jax.Array, jax.Array]
 
 
-class Layer(NamedTuple):
+class LSTMWeights(NamedTuple):
     """An LSTM's weights. The last axis holds the input, forget, cell and output gates in turn."""
 
     input_kernel: jax.Array
@@ -22,7 +22,7 @@ class Layer(NamedTuple):
 
 
 def run_lstms(
-    embedding: jax.Array, layers: Sequence[Layer], tokens: jax.Array, *, tuned: bool
+    embedding: jax.Array, layers: Sequence[LSTMWeights], tokens: jax.Array, *, tuned: bool
 ) -> jax.Array:
     """Returns the last layer's outputs, `[batch, length, features]`, from a state of zeros."""
     if tuned and on_cpu() and all_float32((embedding, layers)):
@@ -31,7 +31,7 @@ def run_lstms(
     return _plain(embedding, layers, tokens)
 
 
-def _plain(embedding: jax.Array, layers: Sequence[Layer], tokens: jax.Array) -> jax.Array:
+def _plain(embedding: jax.Array, layers: Sequence[LSTMWeights], tokens: jax.Array) -> jax.Array:
     x = jnp.take(embedding, tokens, axis=0)
     for layer in layers:
         x = _scan(x @ layer.input_kernel + layer.bias, layer.hidden_kernel)
@@ -50,7 +50,7 @@ def _scan(projected: jax.Array, kernel: jax.Array) -> jax.Array:
     return jax.lax.scan(step, (zeros, zeros), projected.swapaxes(0, 1))[1].swapaxes(0, 1)
 
 
-def _fast(embedding: jax.Array, layers: Sequence[Layer], tokens: jax.Array) -> jax.Array:
+def _fast(embedding: jax.Array, layers: Sequence[LSTMWeights], tokens: jax.Array) -> jax.Array:
     first, *rest = layers
     tokens = tokens.T  # With time first, each step reads and writes one run of memory.
     if len(embedding) < tokens.size:

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from flax_extra._internal.checks import whole_number
-from flax_extra.model._lstm import Layer, run_lstms
+from flax_extra.model._lstm import LSTMWeights, run_lstms
 from flax_extra.model._tokens import embedding_rows
 
 
@@ -45,7 +45,7 @@ class RNNLM(nn.Module):
         self._check(tokens)
         rows, is_padding = embedding_rows(tokens, self.vocab_size)
         embedding = nn.Embed(self.vocab_size, self.d_model, name="embed").embedding
-        layers = [_Weights(self.d_model, name=f"lstm_{i}")() for i in range(self.n_layers)]
+        layers = [_LSTMParameters(self.d_model, name=f"lstm_{i}")() for i in range(self.n_layers)]
         x = run_lstms(embedding, layers, _shifted_right(rows), tuned=self.tuned)
         x = jnp.where(_shifted_right(is_padding)[..., None], 0, x)
         x = nn.Dropout(self.dropout_rate, deterministic=self.deterministic)(x)
@@ -65,17 +65,17 @@ def _shifted_right(sequences: jax.Array) -> jax.Array:
     return jnp.pad(sequences, ((0, 0), (1, 0)))[:, :-1]
 
 
-class _Weights(nn.Module):
+class _LSTMParameters(nn.Module):
     """An LSTM's parameters, laid out as two dense layers so that optimizers know them as such."""
 
     features: int
 
     @nn.compact
-    def __call__(self) -> Layer:
+    def __call__(self) -> LSTMWeights:
         shape = (self.features, 4 * self.features)
         inputs = _Linear(shape, nn.initializers.lecun_normal(), use_bias=True, name="input")
         hidden = _Linear(shape, nn.initializers.orthogonal(), use_bias=False, name="hidden")
-        return Layer(inputs.kernel, inputs.bias, hidden.kernel)
+        return LSTMWeights(inputs.kernel, inputs.bias, hidden.kernel)
 
 
 class _Linear(nn.Module):
