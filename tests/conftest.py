@@ -29,7 +29,8 @@ if metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that 
 if _PLATFORM == "cpu":  # The user's own flags come last, and so win.
     os.environ["XLA_FLAGS"] = " ".join([*_QUICK_COMPILATION, os.environ.get("XLA_FLAGS", "")])
 os.environ.update(with_cpu_devices(os.environ.get("FLAX_EXTRA_TEST_DEVICES", _MOST_DEVICES_NEEDED)))
-os.environ["JAX_PLATFORMS"] = _PLATFORM
+# The first platform is the default. Callbacks run on the CPU's back end, so that is always there.
+os.environ["JAX_PLATFORMS"] = ",".join(dict.fromkeys([*_PLATFORM.split(","), "cpu"]))
 # Tests start processes that share the accelerator, of which JAX would reserve most for the first.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if _PLATFORM != "cpu":  # An accelerator rounds the operands of a float32 product by default.
