@@ -141,9 +141,11 @@ def check_not_superseded(file: Path) -> None:
     times, so those are no proof that the shards are the newer weights.
     """
     index = file.with_name(file.name + _INDEX_SUFFIX)
-    if not index.is_file() or index.stat().st_mtime_ns <= file.stat().st_mtime_ns:
-        return
-    if all(shard.is_file() for shard in read_index(index)) and not _same_tensors(file, index):
+
+    def is_newer(other: Path) -> bool:
+        return other.is_file() and other.stat().st_mtime_ns > file.stat().st_mtime_ns
+
+    if is_newer(index) and all(map(is_newer, read_index(index))) and not _same_tensors(file, index):
         raise ValueError(
             f"{file.parent} holds several sets of weights: {file.name}, and other ones in the "
             f"shards of {index.name}, which look newer. Move {file.name} away to use the shards, "

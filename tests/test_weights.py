@@ -168,8 +168,10 @@ def test_a_file_saved_beside_shards_replaces_them_and_loses_none(tmp_path):
 
 def test_a_folder_that_another_writer_left_with_a_file_and_shards(tmp_path):
     index, file = write_shards(tmp_path, OLD), tmp_path / "model.safetensors"
-    os.utime(index, (10, 10))
     safetensors.save_file(NEW, file)
+    assert_same(load_weights(tmp_path), NEW)
+    later = file.stat().st_mtime + 10
+    os.utime(index, (later, later))  # A copy in alphabetical order ends with the index.
     assert_same(load_weights(tmp_path), NEW)
     os.utime(file, (0, 0))
     with pytest.raises(ValueError, match=r"several sets of weights.*which look newer"):

@@ -84,7 +84,7 @@ def coordination_client() -> Any:
         raise _moved(name, "a run on several processes") from error
 
 
-def hidden_constants(lowered: jax.stages.Lowered) -> list[jax.Array] | None:
+def hidden_constants(lowered: jax.stages.Lowered) -> list[Any] | None:
     """Returns the closed-over arrays that a program's text leaves out, or `None` if unknown."""
     try:
         return list(lowered._lowering.const_args)

@@ -92,7 +92,7 @@ def config_files(arguments: JsonObject) -> dict[str, bytes]:
         rate = arguments[ours]
         config[theirs] = config["resid_pdrop"] if rate is None else float(rate)
 
-    generation = {}
+    generation: JsonObject = {}
     tokens = {name: arguments[name] for name in _DEFAULT_TOKENS}
     source: SourceConfig | None = arguments["source_config"]
     if source is not None:

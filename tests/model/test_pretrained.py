@@ -62,6 +62,13 @@ def test_an_export_loads_with_new_adapters_that_change_nothing(folder, variables
     assert jax.tree.all(jax.tree.map(np.array_equal, loaded, load_gpt2(folder, lora_rank=2)[1]))
 
 
+def test_an_export_of_the_last_release_gives_the_logits_that_it_gave():
+    model, variables = load_gpt2(Path(__file__).with_name("released_export"))
+    assert (model.dropout_rate, model.eos_token_id) == (0.2, None)
+    logits = jax.jit(model.apply)(variables, np.array([[1, 4, 0]]))
+    assert_close(logits[0, -1], np.array([-1.929226, -1.207814, 4.259288, -0.35666, -7.612724]))
+
+
 def test_the_layouts_that_models_are_published_in_load_alike(folder):
     _, wanted = load_gpt2(folder)
 
