@@ -10,9 +10,11 @@ import jax
 import optax
 
 from flax_extra._internal.eval_weights import (
-    evaluation_variables,
+    STATISTICS,
+    evaluation_params,
     has_eval_weights,
-    weights_checksum,
+    is_edited,
+    statistics_of_average,
 )
 from flax_extra._internal.output import html_table
 from flax_extra._internal.trees import without
@@ -120,6 +122,7 @@ class Checkpoint:
         frozen_paths: The "/"-joined paths in `model_params` that do not train.
         params_checksum: Of the weights that the optimizer produced, where it keeps others to
             evaluate. It tells a copy of `model_params` from an edit.
+        statistics_checksum: The same for `"batch_stats"`.
     """
 
     step: int
@@ -147,6 +150,7 @@ class Checkpoint:
     loop_state: Mapping[str, PyTree] = field(default_factory=dict)
     frozen_paths: frozenset[str] = frozenset()
     params_checksum: int | None = None
+    statistics_checksum: int | None = None
 
     if not TYPE_CHECKING:  # A type checker would take any misspelt attribute for a valid one.
 
@@ -173,13 +177,6 @@ class Checkpoint:
         return without(self.model_params, self.frozen_paths)
 
     @property
-    def is_edited(self) -> bool:
-        """Whether the weights have other values than those that `params_checksum` records."""
-        if self.params_checksum is None:
-            return False
-        return weights_checksum(self.trainable_params) != self.params_checksum
-
-    @property
     def eval_variables(self) -> dict[str, Any]:
         """The weights to evaluate and to ship.
 
@@ -187,9 +184,16 @@ class Checkpoint:
         evaluation point under optax's schedule-free optimizers, and otherwise `variables`. Copying
         or moving `model_params` changes nothing, but edited weights are evaluated as they are.
         """
-        if not has_eval_weights(self.optimizer_state) or self.is_edited:
+        state = self.optimizer_state
+        if not has_eval_weights(state) or is_edited(self.trainable_params, self.params_checksum):
             return self.variables
-        return evaluation_variables(self.optimizer_state, self.variables, self.trainable_params)
+        variables = self.variables
+        variables["params"] = evaluation_params(state, self.model_params, self.trainable_params)
+        statistics = statistics_of_average(state)
+        trained = self.model_state.get(STATISTICS)
+        if statistics is not None and not is_edited(trained, self.statistics_checksum):
+            variables[STATISTICS] = statistics
+        return variables
 
     @property
     def flat_metrics(self) -> dict[str, float]:

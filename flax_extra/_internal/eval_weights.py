@@ -12,9 +12,13 @@ import numpy as np
 import optax
 
 from flax_extra._internal.trees import by_name, with_leaves
-from flax_extra.typing import Params, PyTree, Variables
+from flax_extra.typing import Params, PyTree
 
-_AVERAGE, _SCHEDULE_FREE = "AverageWeightsState", "ScheduleFreeState"
+STATISTICS = "batch_stats"
+"""The collection of which a moving average has a version of its own."""
+
+_AVERAGE = "AverageWeightsState"
+_SCHEDULE_FREE = "ScheduleFreeState"
 
 
 def has_eval_weights(optimizer_state: optax.OptState) -> bool:
@@ -22,27 +26,46 @@ def has_eval_weights(optimizer_state: optax.OptState) -> bool:
     return bool(_states(optimizer_state))
 
 
-def evaluation_variables(
-    optimizer_state: optax.OptState, variables: Variables, trainable: Params
-) -> dict[str, PyTree]:
-    """Returns `variables`, with all that the optimizer evaluates elsewhere replaced."""
+def evaluation_params(optimizer_state: optax.OptState, params: Params, trainable: Params) -> Params:
+    """Returns `params`, with each leaf that the optimizer evaluates elsewhere replaced."""
     trained = by_name(trainable)
     found: dict[str, jax.Array] = {}
-    statistics: Variables = {}
     with _outside_any_mesh():
         for state in _states(optimizer_state):
             if type(state).__name__ == _AVERAGE:
                 found |= _by_parameter(state.average, trained)
-                # The stored state of an earlier release has no such field.
-                statistics = getattr(state, "statistics", None) or {}
             else:
                 z = _by_parameter(state.z, trained)
                 own = {name: trained[name] for name in z}
                 found |= optax.contrib.schedule_free_eval_params(state._replace(z=z), own)
         for name, leaf in found.items():
-            if leaf.dtype != trained[name].dtype:
-                found[name] = leaf.astype(trained[name].dtype)
-    return {**variables, **statistics, "params": with_leaves(variables["params"], found)}
+            dtype = jnp.result_type(trained[name])
+            if jnp.result_type(leaf) != dtype:
+                found[name] = leaf.astype(dtype)
+    return with_leaves(params, found)
+
+
+def average_state(optimizer_state: optax.OptState) -> PyTree:
+    """Returns the state of `average_weights`, or `None` if there is none."""
+    averages = [state for state in _states(optimizer_state) if type(state).__name__ == _AVERAGE]
+    return averages[0] if averages else None
+
+
+def statistics_of_average(optimizer_state: optax.OptState) -> PyTree:
+    """Returns the batch statistics that fit a moving average, or `None` if there are none."""
+    # A state of format 2 has no such field.
+    return getattr(average_state(optimizer_state), "statistics", None)
+
+
+def with_statistics(optimizer_state: optax.OptState, statistics: PyTree) -> optax.OptState:
+    """Returns the state with these batch statistics for its moving average, if it has one."""
+
+    def replaced(state: PyTree) -> PyTree:
+        if type(state).__name__ == _AVERAGE:
+            return state._replace(statistics=statistics)
+        return state
+
+    return jax.tree.map(replaced, optimizer_state, is_leaf=_holds_weights)
 
 
 def restarted(optimizer_state: optax.OptState, trainable: Params) -> optax.OptState:
@@ -69,9 +92,14 @@ def restarted(optimizer_state: optax.OptState, trainable: Params) -> optax.OptSt
         return jax.tree.map(restart, optimizer_state, is_leaf=_holds_weights)
 
 
-def weights_checksum(params: Params) -> int:
+def is_edited(weights: PyTree, checksum: int | None) -> bool:
+    """Whether `weights` have other values than those of `checksum`, if there is one."""
+    return checksum is not None and weights_checksum(weights) != checksum
+
+
+def weights_checksum(weights: PyTree) -> int:
     """Returns a number that depends on the values alone, wherever and however they are held."""
-    named = by_name(params)
+    named = by_name(weights)
     with _outside_any_mesh():
         sums = {name: _hash_sum(_local(leaf)) for name, leaf in named.items()}
     described = [(name, np.shape(named[name]), int(sums[name])) for name in sorted(named)]

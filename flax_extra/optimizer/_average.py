@@ -26,11 +26,13 @@ class AverageWeightsState(NamedTuple):
         n_averaged: The steps that the average covers.
         average: The normalised average, which before the first step is the initial weights.
         inner_state: The state of the wrapped optimizer.
+        statistics: The batch statistics of the averaged weights, which a `TrainLoop` keeps here.
     """
 
     n_averaged: jax.Array
     average: Params
     inner_state: optax.OptState
+    statistics: PyTree = None
 
 
 def average_weights(
@@ -39,8 +41,9 @@ def average_weights(
     """Gives `inner`'s updates, and keeps a moving average of the weights that they lead to.
 
     After n steps the weights after step i count `decay ** (n - i)`, normalised to sum to one, so
-    the initial weights do not hold the average back. It is kept in float32 at least. Evaluation
-    uses it through `checkpoint.eval_variables`; in your own loop it is the state's `average`.
+    the initial weights do not hold the average back. It is kept in float32 at least, and leaves
+    out the steps that `optax.apply_if_finite` or `optax.MultiSteps` skips. Evaluation uses it
+    through `checkpoint.eval_variables`; in your own loop it is the state's `average`.
 
     Args:
         inner: The whole optimizer, with its clipping, groups and schedules. Only a loss scale may
@@ -95,7 +98,11 @@ def average_weights(
             return jnp.where(share == 1, weights, average + step)
 
         average = jax.tree.map(moved, state.average, optax.apply_updates(params, updates))
-        return updates, AverageWeightsState(n_averaged, average, inner_state)
+        is_skipped = _is_skipped(updates, state.inner_state, inner_state)
+        if is_skipped is not None:
+            average = optax.tree.where(is_skipped, state.average, average)
+            n_averaged = jnp.where(is_skipped, state.n_averaged, n_averaged)
+        return updates, AverageWeightsState(n_averaged, average, inner_state, state.statistics)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -106,6 +113,22 @@ def check_average_is_outermost(opt_state: optax.OptState) -> None:
         opt_state = opt_state.inner_state
     if any(state is not opt_state for state in nodes_of_type(opt_state, AverageWeightsState)):
         raise ValueError(_MISPLACED)
+
+
+def _is_skipped(
+    updates: optax.Updates, old: optax.OptState, new: optax.OptState
+) -> jax.Array | None:
+    """Whether a wrapper held the step back, if the optimizer has one that can."""
+    flags = [~guard.last_finite for guard in nodes_of_type(new, optax.ApplyIfFiniteState)]
+    before = nodes_of_type(old, optax.MultiStepsState)
+    after = nodes_of_type(new, optax.MultiStepsState)
+    for earlier, later in zip(before, after, strict=True):
+        flags.append(earlier.gradient_step == later.gradient_step)
+    if not flags:
+        return None
+    # A wrapper around one group of the parameters does not keep the others from moving.
+    has_moved = jnp.array([(update != 0).any() for update in jax.tree.leaves(updates)]).any()
+    return jnp.array(flags).any() & ~has_moved
 
 
 def _at_least_float32(leaf: jax.Array) -> jnp.dtype:

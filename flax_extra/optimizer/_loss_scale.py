@@ -15,7 +15,8 @@ from flax_extra.optimizer import _ranges
 from flax_extra.typing import PyTree
 
 # Far enough inside float32's range for the scale and its reciprocal to be normal numbers.
-_SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-14, 2.0**126
+_SMALLEST_SCALE = 2.0**-14
+_LARGEST_SCALE = 2.0**126
 _MAX_FUTILE_SKIPS = 50
 
 
@@ -35,6 +36,11 @@ class LossScaleState(NamedTuple):
     futile_skips: jax.Array
     updated: jax.Array
     inner_state: optax.OptState
+
+    @property
+    def is_exhausted(self) -> jax.Array:
+        """Whether the scale has fallen as far as it can."""
+        return self.scale <= _SMALLEST_SCALE
 
 
 class _LossScaled(optax.GradientTransformationExtraArgs):  # type: ignore[misc]

@@ -1,7 +1,7 @@
 """What the loop needs of a step, whether it is the default one or the user's."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +9,17 @@ import jax.numpy as jnp
 from flax_extra._internal.batch import Batch
 from flax_extra._internal.trees import KeyPath, by_name
 from flax_extra.precision import Policy
+from flax_extra.sharding import Placement
 from flax_extra.state import TrainState
 from flax_extra.step._freezing import Frozen
 from flax_extra.step._scores import Scores
 from flax_extra.typing import Params, PyTree, Variables
 
 # The metrics that mean something to the loop.
-LOSS, SOWN_LOSS, GRADIENTS_NORM, SKIPPED = "loss", "sown_loss", "gradients_l2norm", "skipped_steps"
+LOSS = "loss"
+SOWN_LOSS = "sown_loss"
+GRADIENTS_NORM = "gradients_l2norm"
+SKIPPED = "skipped_steps"
 
 # Up to this size, launching a reduction costs more than copying its input.
 _SMALL_LEAF = 2**13
@@ -38,7 +42,10 @@ class TaskStep(Protocol):
         """Traces the state ahead of the first step, and the parameters that stay beside it."""
 
     def review(self, state: TrainState) -> None:
-        """Warns or raises, given the shapes of the state, if training would go wrong."""
+        """Prepares for a state of these shapes, or raises if training would go wrong."""
+
+    def on(self, placement: Placement) -> Self:
+        """Returns the reviewed step for another placement, outside any compiled loop."""
 
     def __call__(
         self,

@@ -1,6 +1,8 @@
 """The step of a `TrainTask`: differentiate the loss, and run the optimizer once."""
 
+import copy
 from collections.abc import Callable
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ import optax
 from flax.core.scope import Filter
 
 from flax_extra._internal.batch import Batch
+from flax_extra._internal.eval_weights import STATISTICS, average_state, with_statistics
 from flax_extra._internal.trees import with_leaves
 from flax_extra.optimizer import (
     check_average_is_outermost,
@@ -21,9 +24,11 @@ from flax_extra.state import TrainState
 from flax_extra.step import _optimizer
 from flax_extra.step._apply import Forward
 from flax_extra.step._collections import lasting_state
+from flax_extra.step._complex import conjugated, needing_conjugation
 from flax_extra.step._contract import GRADIENTS_NORM, SKIPPED, all_finite, global_norm, same_types
 from flax_extra.step._freezing import Frozen, freeze
 from flax_extra.step._gradients import BatchGradients, Gradients
+from flax_extra.step._master_weights import MasterWeights
 from flax_extra.step._scores import Scores
 from flax_extra.step._streams import Streams
 from flax_extra.step._tasks import TrainTask
@@ -42,8 +47,11 @@ class DefaultStep:
         *,
         in_loop: bool,
     ) -> None:
-        self._task, self._placement, self._in_loop = task, placement, in_loop
-        self.policy = policy = as_policy(task.precision)
+        self._task = task
+        self._placement = placement
+        self._in_loop = in_loop
+        policy = as_policy(task.precision)
+        self.policy = policy
         self._forward = Forward(
             task.apply, policy, streams.apply, mutable, trainable=task.trainable
         )
@@ -53,25 +61,40 @@ class DefaultStep:
         else:
             self._optimizer = optax.with_extra_args_support(task.optimizer)
         self.max_skips = task.skip_non_finite
+        self._master_weights = MasterWeights()
+        self._to_conjugate: frozenset[str] = frozenset()
 
     def initial_state(
         self, variables: Variables, inputs: tuple[PyTree, ...] | None, key: jax.Array
     ) -> tuple[TrainState, Frozen]:
-        def mutate() -> Variables:
+        def mutate(variables: Variables = variables) -> Variables:
             if inputs is None:
                 return {}
             return self._placement.as_one_device(lambda: self._forward(variables, inputs, key)[1])
 
         params, frozen = freeze(variables["params"], self._task.trainable)
         model_state = lasting_state(variables, mutate)
-        if self.policy is not None:
+        if self.policy is None:
+            params = self._master_weights.widened(
+                params, lambda params: mutate({"params": frozen.merged(params), **model_state})
+            )
+        else:
             params, model_state = self.policy.to_master((params, model_state))
-        return TrainState(params, model_state, self._optimizer.init(params)), frozen
+        optimizer_state = self._optimizer.init(params)
+        if STATISTICS in model_state:
+            optimizer_state = with_statistics(optimizer_state, model_state[STATISTICS])
+        return TrainState(params, model_state, optimizer_state), frozen
 
     def review(self, state: TrainState) -> None:
         _optimizer.refuse_unfit(state.optimizer_state)
         check_average_is_outermost(state.optimizer_state)
-        _optimizer.warn_if_complex_weights_climb(self._optimizer, state.params)
+        self._to_conjugate = needing_conjugation(self._optimizer, state.params)
+
+    def on(self, placement: Placement) -> Self:
+        other = copy.copy(self)
+        other._placement = placement
+        other._in_loop = False
+        return other
 
     def __call__(
         self,
@@ -81,8 +104,11 @@ class DefaultStep:
         number: jax.Array,
         whole: Callable[[Params], Params],
     ) -> tuple[TrainState, Scores]:
+        def for_model(params: Params) -> Params:
+            return whole(self._master_weights.for_model(params))
+
         differentiate = BatchGradients(
-            self._task, self._forward, self._placement, number, whole, in_loop=self._in_loop
+            self._task, self._forward, self._placement, number, for_model, in_loop=self._in_loop
         )
 
         def loss_and_gradients_at(params: Params) -> tuple[jax.Array, Params]:
@@ -90,19 +116,24 @@ class DefaultStep:
             return _loss(found), _unscaled(found.grads, state)
 
         found = differentiate(state, key, batch)
+        loss = _loss(found)
         grads = optax.tree.cast_like(found.grads, state.params)
-        loss, true_grads = _loss(found), _unscaled(grads, state)
-        given = {"value": loss} | (
-            {} if found.curvature is None else {"curvature": found.curvature}
-        )
+        true_grads = _unscaled(grads, state)
+        given: dict[str, object] = {"value": loss}
+        if found.curvature is not None:
+            given["curvature"] = found.curvature
         on_demand = {
-            "grad": true_grads,
+            "grad": optax.tree.conj(true_grads),  # As optax's line searches take it.
             "value_fn": _optimizer.differentiable(loss_and_gradients_at),
         }
         # As under `nnx.grad`, the update is added to what the model wrote into its parameters.
         params = optax.tree.cast_like(with_leaves(state.params, found.written), state.params)
+        grads = conjugated(grads, self._to_conjugate)
         updates, optimizer_state = _optimizer.update_optimizer(
             self._optimizer, grads, state.optimizer_state, params, given, on_demand
+        )
+        optimizer_state = _with_fitting_statistics(
+            state, optimizer_state, lambda averaged: differentiate(averaged, key, batch).model_state
         )
         params = optax.apply_updates(params, updates)
         new = same_types(state, TrainState(params, found.model_state, optimizer_state))
@@ -117,7 +148,7 @@ class DefaultStep:
         self, old: TrainState, new: TrainState, loss: jax.Array, grads: Params
     ) -> tuple[TrainState, jax.Array | None]:
         """Returns the state to go on from, and whether the step was skipped, if it can be."""
-        skipped = _optimizer.was_skipped(new.optimizer_state)
+        skipped = _optimizer.was_skipped(new.optimizer_state, loss)
         if skipped is not None:
             kept = optax.tree.where(skipped, old.model_state, new.model_state)
             new = new._replace(model_state=kept)
@@ -128,6 +159,26 @@ class DefaultStep:
         watched = loss if is_scaled else (loss, grads)
         is_bad = ~all_finite(watched, sharded=self._placement.may_split_weights)
         return optax.tree.where(is_bad, old, new), is_bad if skipped is None else is_bad | skipped
+
+
+def _with_fitting_statistics(
+    old: TrainState, optimizer_state: optax.OptState, run: Callable[[TrainState], Variables]
+) -> optax.OptState:
+    """Runs the batch through the averaged weights too, if they have batch statistics.
+
+    An average of the training weights' statistics would not fit: averaging the weights takes noise
+    out of the activations. Nothing reads this pass's gradients, so they are never computed.
+    """
+    average = average_state(optimizer_state)
+    if average is None or average.statistics is None:
+        return optimizer_state
+    averaged = old._replace(
+        params=optax.tree.cast_like(average.average, old.params),
+        model_state={**old.model_state, STATISTICS: average.statistics},
+    )
+    is_skipped = average.n_averaged == average_state(old.optimizer_state).n_averaged
+    statistics = optax.tree.where(is_skipped, average.statistics, run(averaged)[STATISTICS])
+    return with_statistics(optimizer_state, statistics)
 
 
 def _loss(found: Gradients) -> jax.Array:

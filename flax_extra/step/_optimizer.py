@@ -1,7 +1,6 @@
 """Runs any optax transformation, or says why the default step cannot."""
 
 import re
-import warnings
 from collections.abc import Callable, Mapping
 
 import jax
@@ -10,7 +9,7 @@ import optax
 
 from flax_extra._internal.trees import nodes_of_type
 from flax_extra.optimizer import did_update, find_loss_scale
-from flax_extra.typing import Params, PyTree
+from flax_extra.typing import Params
 
 _OWN_STEP = "write the step yourself, as a StepTask"
 _UNFIT = {
@@ -18,7 +17,6 @@ _UNFIT = {
     optax.contrib.DifferentiallyPrivateAggregateState: "DP-SGD needs each example's gradient",
     optax.MonitorState: "optax.monitor needs room for a state that grows at the first step",
 }
-_MAX_PROBE_STEPS = 100
 
 
 def update_optimizer(
@@ -29,36 +27,46 @@ def update_optimizer(
     given: Mapping[str, object],
     on_demand: Mapping[str, object],
 ) -> tuple[Params, optax.OptState]:
-    """Calls `optimizer.update`. It gets only those of `on_demand` that it cannot do without."""
-    extras = dict(given)
-    while True:
+    """Calls `optimizer.update`. It gets those of `on_demand` only if it cannot do without.
+
+    A chain's signature hides what its parts take, so a wrong call shows only as a `TypeError`.
+    """
+    arrays = {name: value for name, value in on_demand.items() if not callable(value)}
+    attempts = [
+        given,
+        {**given, **arrays},  # `optax.MultiSteps` can pass no function on.
+        {**given, **on_demand},
+        # SAM says that it takes extra arguments, but refuses the loss.
+        {name: value for name, value in given.items() if name != "value"},
+    ]
+    errors: list[Exception] = []
+    for extras in attempts:
         try:
             updates, new_state = optimizer.update(grads, state, params, **extras)
-        except ValueError as error:
-            # Sophia and opaque SAM take a function that is optional only in their signatures.
-            if found := re.match(r"(\w+_fn) must be provided", str(error)):
-                raise _needs(found[1]) from error
-            raise
         except TypeError as error:
-            # SAM says that it takes extra arguments, but refuses the loss.
-            if "value" in extras and "unexpected keyword argument 'value'" in str(error):
-                del extras["value"]
-                continue
-            found = re.search(r"missing \d+ required keyword-only arguments?: (.*)", str(error))
-            missing = re.findall(r"'(\w+)'", found[1]) if found else []
-            if not missing or extras.keys() & missing:
-                raise
-            if unknown := [name for name in missing if name not in on_demand]:
-                raise _needs(unknown[0]) from error
-            extras |= {name: on_demand[name] for name in missing}
+            errors.append(error)
+        except ValueError as error:
+            _explain_missing_argument([error], extras)
+            raise
         else:
             return updates, new_state
+    _explain_missing_argument(errors, {**given, **on_demand})
+    raise errors[0]
 
 
-def _needs(argument: str) -> ValueError:
-    return ValueError(
-        f"the optimizer's update needs {argument}=, which a TrainTask cannot give: {_OWN_STEP}"
-    )
+def _explain_missing_argument(errors: list[Exception], offered: Mapping[str, object]) -> None:
+    """Raises a clearer error if one of these asks for an argument that a task does not have."""
+    for error in errors:
+        # Sophia and opaque SAM take a function that is optional only in their signatures.
+        names = re.findall(r"^(\w+_fn) must be provided", str(error))
+        for listed in re.findall(r"required keyword-only arguments?: (.*)", str(error)):
+            names += re.findall(r"'(\w+)'", listed)
+        unknown = [name for name in names if name not in offered]
+        if unknown:
+            raise ValueError(
+                f"the optimizer's update needs {unknown[0]}=, which a TrainTask cannot give: "
+                f"{_OWN_STEP}"
+            ) from error
 
 
 def differentiable(
@@ -76,12 +84,17 @@ def differentiable(
     return lambda params: loss(params)
 
 
-def was_skipped(state: optax.OptState) -> jax.Array | None:
+def was_skipped(state: optax.OptState, loss: jax.Array) -> jax.Array | None:
     """Whether a loss scale or `optax.apply_if_finite` dropped the last step, if there is one."""
     guards = nodes_of_type(state, optax.ApplyIfFiniteState)
-    flags = [~jnp.array([guard.last_finite for guard in guards]).any()] if guards else []
+    flags = []
+    if guards:
+        flags.append(~jnp.array([guard.last_finite for guard in guards]).any())
     if find_loss_scale(state) is not None:
-        flags.append(~jnp.asarray(did_update(state)))
+        is_dropped = ~jnp.asarray(did_update(state))
+        # No scale cures a loss that is itself not finite. Unless the user has asked for such steps
+        # to be passed over, that is a divergence, as it is in float32.
+        flags.append(is_dropped if guards else is_dropped & jnp.isfinite(loss))
     return jnp.array(flags).any() if flags else None
 
 
@@ -90,52 +103,3 @@ def refuse_unfit(state: optax.OptState) -> None:
     for kind, reason in _UNFIT.items():
         if nodes_of_type(state, kind):
             raise ValueError(f"{reason}, which a TrainTask cannot give: {_OWN_STEP}")
-
-
-def warn_if_complex_weights_climb(
-    optimizer: optax.GradientTransformationExtraArgs, shapes: Params
-) -> None:
-    """JAX's gradient of a complex weight must be conjugated, which optax leaves to the user."""
-    if any(map(_is_complex, jax.tree.leaves(shapes))) and _climbs(optimizer, shapes):
-        warnings.warn(
-            "the model has complex parameters, and the optimizer does not conjugate their "
-            "gradients, so their imaginary parts climb the loss: chain the conjugation first, as "
-            "in optax.chain(optax.stateless(lambda g, _: optax.tree.conj(g)), optimizer)",
-            stacklevel=2,
-        )
-
-
-def _climbs(optimizer: optax.GradientTransformationExtraArgs, shapes: Params) -> bool:
-    """Tries the optimizer on the distance to `1j`, until it first moves."""
-
-    def imaginary(tree: Params) -> jax.Array:
-        return jnp.array([x.imag.sum() for x in jax.tree.leaves(tree) if _is_complex(x)]).sum()
-
-    def loss(params: Params) -> jax.Array:
-        leaves = filter(_is_complex, jax.tree.leaves(params))
-        return jnp.array([jnp.sum(x.real**2 + (x.imag - 1) ** 2) for x in leaves]).sum()
-
-    @jax.jit
-    def first_move() -> jax.Array:
-        params = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-        value, grads = jax.value_and_grad(loss)(params)
-
-        def step(carry: PyTree) -> PyTree:
-            extras = {"value": value}, {"grad": grads, "value_fn": loss}
-            updates, state = update_optimizer(optimizer, grads, carry[0], params, *extras)
-            return optax.tree.cast_like(state, carry[0]), imaginary(updates), carry[2] + 1
-
-        start = optimizer.init(params), imaginary(params), 0
-        _, moved, _ = jax.lax.while_loop(
-            lambda c: (c[1] == 0) & (c[2] < _MAX_PROBE_STEPS), step, start
-        )
-        return jnp.asarray(moved)
-
-    try:
-        return bool(first_move() < 0)
-    except (TypeError, ValueError):  # It needs more than gradients, so there is no telling.
-        return True
-
-
-def _is_complex(leaf: jax.Array) -> bool:
-    return jnp.issubdtype(leaf.dtype, jnp.complexfloating)

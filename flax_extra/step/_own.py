@@ -1,6 +1,7 @@
 """The step of a `StepTask`: the user's own function, checked and spread over the devices."""
 
 from collections.abc import Callable, Mapping
+from typing import Self
 
 import jax
 
@@ -23,7 +24,8 @@ class OwnStep:
     policy: Policy | None = None
 
     def __init__(self, task: StepTask, placement: Placement) -> None:
-        self._task, self._placement = task, placement
+        self._task = task
+        self._placement = placement
 
     def initial_state(
         self, variables: Variables, inputs: tuple[PyTree, ...] | None, key: jax.Array
@@ -34,6 +36,9 @@ class OwnStep:
 
     def review(self, state: TrainState) -> None:
         """The loop cannot tell what the user's step will do with its state."""
+
+    def on(self, placement: Placement) -> Self:
+        return type(self)(self._task, placement)
 
     def __call__(
         self,

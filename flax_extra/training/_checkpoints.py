@@ -3,7 +3,7 @@
 import copy
 from typing import TypeVar
 
-from flax_extra._internal.eval_weights import has_eval_weights, weights_checksum
+from flax_extra._internal.eval_weights import STATISTICS, has_eval_weights, weights_checksum
 from flax_extra._runtime.stopping import Stopper
 from flax_extra.data import Cursor
 from flax_extra.state import Checkpoint, Interval, Layout, Repeat
@@ -144,7 +144,6 @@ class Checkpoints:
             n_skips=runner.watch.n_skips,
             previous_step=summary.interval.previous_step,
         )
-        needs_checksum = has_eval_weights(state.optimizer_state)
         checkpoint = summary.replace(
             model_params=arrays.frozen.merged(state.params),
             model_state=state.model_state,
@@ -156,9 +155,13 @@ class Checkpoints:
             stage_state=copy.deepcopy(self._stage_state),
             loop_state=loop_state._asdict(),
             frozen_paths=frozenset(arrays.frozen.leaves),
-            params_checksum=weights_checksum(state.params) if needs_checksum else None,
             layout=self._layout,
         )
+        if has_eval_weights(state.optimizer_state):
+            checkpoint = checkpoint.replace(
+                params_checksum=weights_checksum(state.params),
+                statistics_checksum=weights_checksum(state.model_state.get(STATISTICS)),
+            )
         self.previous = without_arrays(checkpoint)
         self.has_announced_stop = is_preempted
         self._replays.begin_at(checkpoint)

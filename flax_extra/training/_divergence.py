@@ -28,7 +28,8 @@ class DivergenceError(ValueError, FloatingPointError):
         self, message: str, step: int | None = None, diagnose: Diagnose | None = None
     ) -> None:
         super().__init__(message)
-        self.step, self._diagnose = step, diagnose
+        self.step = step
+        self._diagnose = diagnose
 
     def diagnose(self, checkpoint: Checkpoint | None = None) -> Diagnosis:
         """Replays the run up to the fault, and finds its phase, its rows and its source line.
@@ -91,14 +92,18 @@ class Watch:
 
     Attributes:
         fault: The first one. Once it is set it stays.
+        unexplained_skip: The latest skipped step, until the runner has looked at the loss scale.
     """
 
     def __init__(
         self, max_skips: int, *, is_loss_scaled: bool, n_skips: int, n_counted_skips: int
     ) -> None:
-        self._max_skips, self._is_loss_scaled = max_skips, is_loss_scaled
+        self._max_skips = max_skips
+        self._is_loss_scaled = is_loss_scaled
+        self.unexplained_skip: int | None = None
         self.fault: Fault | None = None
-        self.n_skips, self.n_counted_skips = n_skips, n_counted_skips
+        self.n_skips = n_skips
+        self.n_counted_skips = n_counted_skips
         self._last_loss: float | None = None
 
     def see(self, records: Records) -> None:
@@ -106,7 +111,9 @@ class Watch:
         losses, skipped = records.column(LOSS), records.skipped
         bad_loss = ~np.isfinite(losses) & (records.weights[:, 0] != 0)
         if not (bad_loss | skipped | ~records.params_are_finite).any():
-            self.n_skips, self.n_counted_skips, self._last_loss = 0, 0, losses[-1]
+            self.n_skips = 0
+            self.n_counted_skips = 0
+            self._last_loss = losses[-1]
             return
         bad_gradients = ~np.isfinite(records.column(GRADIENTS_NORM))
         rows = zip(losses, bad_loss, bad_gradients, records.params_are_finite, skipped, strict=True)
@@ -117,9 +124,15 @@ class Watch:
     def _judge(
         self, step: int, bad_loss: bool, bad_gradients: bool, params_are_finite: bool, skipped: bool
     ) -> Fault | None:
-        self.n_skips = self.n_skips + 1 if skipped else 0
-        counts = skipped and (bad_loss or not self._is_loss_scaled)
-        self.n_counted_skips = self.n_counted_skips + int(counts) if skipped else 0
+        if skipped:
+            self.n_skips += 1
+            if bad_loss or not self._is_loss_scaled:
+                self.n_counted_skips += 1
+            if self._is_loss_scaled:
+                self.unexplained_skip = step
+        else:
+            self.n_skips = 0
+            self.n_counted_skips = 0
         what = f"{'the loss' if bad_loss else 'the gradients'} became non-finite at step {step}"
         fault = Fault(step, what, range(step, step + 1), self._last_loss)
         if 0 < self._max_skips < self.n_counted_skips:

@@ -40,7 +40,7 @@ from flax_extra.training._program import Program
 from flax_extra.training._replay import Replays
 from flax_extra.training._runner import Dispatch, OnStep, Runner
 from flax_extra.training._settings import Settings
-from flax_extra.training._start import Source, Starter, adopted, look_up
+from flax_extra.training._start import Source, Starter, look_up
 from flax_extra.training._template import Arrays
 from flax_extra.typing import Devices, Init, PyTree, Strategy, Variables
 
@@ -138,15 +138,14 @@ class TrainLoop:
             stop=self._stopper,
             announce=self._announce,
         )
-        key, streams = as_key(rnkey), Streams.of(rng_streams, collections)
+        key = as_key(rnkey)
+        streams = Streams.of(rng_streams, collections)
         mutable = mutable_filter(mutable_collections)
-
-        def make_step(placement: Placement, in_loop: bool = False) -> TaskStep:
-            if isinstance(task, TrainTask):
-                return DefaultStep(task, placement, streams, mutable, in_loop=in_loop)
-            return OwnStep(task, placement)
-
-        step = make_step(placement, self._capacity > 1)
+        step: TaskStep
+        if isinstance(task, TrainTask):
+            step = DefaultStep(task, placement, streams, mutable, in_loop=self._capacity > 1)
+        else:
+            step = OwnStep(task, placement)
         with self._stopper.catching_termination():
             source = look_up(init, self._announce)
             inputs = self._open_data(source, input_sample, skip=skip_on_resume)
@@ -158,7 +157,7 @@ class TrainLoop:
             self._replays = replays = Replays(
                 self._cursor,
                 template,
-                lambda placement: Program(make_step(placement), template, key, 1),
+                lambda placement: Program(step.on(placement), template, key, 1),
                 donates=donate_checkpoints,
             )
             report = None if on_step is None else _reporter(on_step, weakref.proxy(self))
@@ -267,7 +266,7 @@ class TrainLoop:
             unused.remove(id(leaf))  # It is the loop's own, lent by `donate_checkpoints`.
             return leaf
 
-        arrays = adopted(checkpoint, self._template, put)
+        arrays = self._template.adopted(checkpoint, put)
         self._cursor.seek(checkpoint, skip=True)
         self._cursor.pass_over_used()
         run_id = checkpoint.run_id or self._checkpoints.previous.run_id

@@ -19,7 +19,7 @@ from flax_extra.state import Checkpoint
 from flax_extra.training._divergence import Diagnose, Fault
 from flax_extra.training._examination import Examination, MakeProgram, has_failed
 from flax_extra.training._runner import Runner
-from flax_extra.training._start import Source, Starter, adopted
+from flax_extra.training._start import Source, Starter
 from flax_extra.training._template import Arrays, Template
 from flax_extra.typing import PyTree
 
@@ -143,7 +143,7 @@ def _start_at(checkpoint: Checkpoint, position: Checkpoint, template: Template) 
     return _Start(
         position,
         _Held(*jax.tree.flatten(tree)),
-        lambda tree: adopted(outline.replace(**tree), template, template.placement.put_copy),
+        lambda tree: template.adopted(outline.replace(**tree), template.placement.put_copy),
     )
 
 

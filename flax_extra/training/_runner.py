@@ -16,7 +16,6 @@ from flax_extra._runtime.compiled import shapes_of
 from flax_extra._runtime.in_flight import InFlight
 from flax_extra.data import Fetched
 from flax_extra.optimizer import LossScaleState, raise_if_stuck
-from flax_extra.state import TrainState
 from flax_extra.step import TaskStep
 from flax_extra.training._divergence import Diagnose, DivergenceError, Fault, Watch
 from flax_extra.training._loop_state import LoopState
@@ -228,19 +227,27 @@ class Runner:
 
     def raise_if_diverged(self) -> None:
         """Raises the first fault that the records have shown, again and again."""
-        if self.watch.fault is None and self.watch.n_skips:
+        if self.watch.fault is None and self.watch.unexplained_skip is not None:
             self._look_for_stuck_loss_scale()
         if self.watch.fault is not None:
             self._raise(self.watch.fault)
 
     def _look_for_stuck_loss_scale(self) -> None:
-        if (stuck := _why_stuck(self.arrays.state)) is None:
+        watch = self.watch
+        state = self.arrays.state.optimizer_state
+        reason = _why_stuck(state)
+        if reason is not None and self._last_read < self.step:
+            self.finish()  # The state is ahead of the records that have been read.
             return
-        if self._last_read < self.step:  # The state is ahead of the records that have been read.
-            self.finish()
-        first, (reason, scale) = self.step - self.watch.n_skips + 1, stuck
-        description = f"every step from step {first} to step {self.step} was skipped, and {reason}"
-        self.watch.fault = Fault(first, description, range(first, self.step + 1), stuck_scale=scale)
+        last = watch.unexplained_skip
+        watch.unexplained_skip = None
+        if reason is None or last is None:
+            return
+        first = last - max(watch.n_skips, 1) + 1
+        steps = f"step {last}" if first == last else f"every step from step {first} to step {last}"
+        suspects = range(first, last + 1)
+        description = f"{steps} was skipped, and {reason}"
+        watch.fault = Fault(first, description, suspects, stuck_scale=float(state.scale))
 
     def _raise(self, fault: Fault) -> NoReturn:
         description = fault.description or self._describe_bad_parameters(fault.step)
@@ -271,13 +278,17 @@ class Runner:
         )
 
 
-def _why_stuck(state: TrainState) -> tuple[str, float] | None:
-    """Returns what is wrong and the loss scale, if that has run out of values to try."""
-    if isinstance(state.optimizer_state, LossScaleState):
-        try:
-            raise_if_stuck(state.optimizer_state)
-        except ValueError as error:
-            return str(error), float(state.optimizer_state.scale)
+def _why_stuck(state: LossScaleState) -> str | None:
+    """Says what is wrong, if the loss scale has run out of values to try."""
+    if state.is_exhausted:
+        return (
+            "training is stuck: the gradients are not finite at any loss scale, which has fallen "
+            f"to {float(state.scale):g}"
+        )
+    try:
+        raise_if_stuck(state)
+    except ValueError as error:
+        return str(error)
     return None
 
 

@@ -9,7 +9,7 @@ from flax import linen as nn
 
 from flax_extra._internal.annotations import PendingPartitioned, asking_for_annotations, unboxed
 from flax_extra._internal.trees import with_leaves
-from flax_extra.checkpoint import Reader, Stored, conform, find_stored
+from flax_extra.checkpoint import Reader, Stored, find_stored
 from flax_extra.precision import allowing_fused_attention
 from flax_extra.random import into_collection
 from flax_extra.sharding import Placement, Splits, recorded_splits
@@ -106,11 +106,10 @@ class Starter:
         if checkpoint is None:
             return self._fresh()
         if stored is None:
-            return adopted(checkpoint, self.template, self._placement.put_copy)
-        self.template.check_trainable(checkpoint)
-        restored = stored.restore(self.template.shapes.as_checkpoint(checkpoint.step))
-        put = self._placement.put
-        return self.template.placed(restored.variables, restored.optimizer_state, put)
+            return self.template.adopted(checkpoint, self._placement.put_copy)
+        # What is read from storage is in buffers of its own already.
+        restored = stored.restore(self.template.to_fit(checkpoint))
+        return self.template.adopted(restored, self._placement.put)
 
     def fresh_optimizer_leaves(self, indices: list[int]) -> list[jax.Array]:
         """Returns some leaves of a fresh optimizer state, without building the others."""
@@ -166,17 +165,6 @@ class Starter:
             arrays = Arrays(*self._step.initial_state(variables, inputs, key))
         copies: Arrays = jax.tree.map(_own_copy, arrays)
         return copies
-
-
-def adopted(
-    checkpoint: Checkpoint,
-    template: Template,
-    put: Callable[[jax.Array, jax.sharding.Sharding], jax.Array],
-) -> Arrays:
-    """Places the arrays of a checkpoint in memory, once they have proved to fit the task."""
-    template.check_trainable(checkpoint)
-    fitted = conform(checkpoint, template.shapes.as_checkpoint(checkpoint.step))
-    return template.placed(fitted.variables, fitted.optimizer_state, put)
 
 
 def _abstract(tree: PyTree) -> PyTree:

@@ -1,5 +1,6 @@
 """The shapes and shardings of a loop's arrays, and the way from a checkpoint's arrays to them."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Self
@@ -9,7 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
+from flax_extra._internal import eval_weights
+from flax_extra._internal.eval_weights import STATISTICS, statistics_of_average, with_statistics
 from flax_extra._internal.trees import by_name
+from flax_extra.checkpoint import conform
 from flax_extra.sharding import Placement
 from flax_extra.state import Checkpoint, TrainState
 from flax_extra.step import Frozen
@@ -64,7 +68,38 @@ class Template(NamedTuple):
         shardings: Arrays = jax.tree.map(lambda leaf: leaf.sharding, self.shapes)
         return shardings
 
-    def check_trainable(self, checkpoint: Checkpoint) -> None:
+    def to_fit(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Returns the shapes that a checkpoint's arrays must have."""
+        self._check_trainable(checkpoint)
+        shapes = self.shapes.as_checkpoint(checkpoint.step)
+        # `optimizer.init` gives a moving average no batch statistics, and nor does format 2.
+        if statistics_of_average(checkpoint.optimizer_state) is None:
+            return shapes.replace(optimizer_state=with_statistics(shapes.optimizer_state, None))
+        return shapes
+
+    def adopted(self, checkpoint: Checkpoint, put: Put) -> Arrays:
+        """Places a checkpoint's arrays, once they have proved to fit the task."""
+        fitted = conform(checkpoint, self.to_fit(checkpoint))
+        return self.placed(fitted.variables, self._optimizer_state_for(fitted), put)
+
+    def _optimizer_state_for(self, checkpoint: Checkpoint) -> PyTree:
+        """Returns the optimizer's state, in which the weights to evaluate follow any edit."""
+        state = checkpoint.optimizer_state
+        if not eval_weights.has_eval_weights(state):
+            return state
+        params = checkpoint.trainable_params
+        is_edited = eval_weights.is_edited(params, checkpoint.params_checksum)
+        if is_edited:
+            state = eval_weights.restarted(state, _copied(params))
+        if statistics_of_average(self.shapes.state.optimizer_state) is None:
+            return state
+        statistics = checkpoint.model_state[STATISTICS]
+        is_edited = is_edited or eval_weights.is_edited(statistics, checkpoint.statistics_checksum)
+        if is_edited or statistics_of_average(state) is None:
+            return with_statistics(state, _copied(statistics))
+        return state
+
+    def _check_trainable(self, checkpoint: Checkpoint) -> None:
         """Raises unless the checkpoint was trained with the same parameters frozen."""
         then = checkpoint.frozen_paths
         now = self.shapes.frozen.leaves.keys()
@@ -89,7 +124,7 @@ class Template(NamedTuple):
         def kept(leaf: jax.Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
             # A JAX array cannot change and is never donated, so it can be shared with its owner.
             place = self.placement.put if isinstance(leaf, jax.Array) else self.placement.put_copy
-            return place(leaf, wanted.sharding)
+            return place(_in_dtype(leaf, wanted), wanted.sharding)
 
         params = jax.tree.map(consumed, _picked(state.params, named, "params/"), state.params)
         others = jax.tree.map(consumed, _picked(state.model_state, named, ""), state.model_state)
@@ -112,6 +147,12 @@ class Template(NamedTuple):
     @property
     def _param_names(self) -> list[str]:
         return [*by_name(self.shapes.state.params), *self.shapes.frozen.leaves]
+
+
+def _copied(tree: PyTree) -> PyTree:
+    """A step cannot consume a buffer that stands twice in its state."""
+    with jax.set_mesh(None):  # A mesh in scope refuses the arrays of any other.
+        return jax.tree.map(copy.copy, tree)
 
 
 def _picked(like: PyTree, named: dict[str, jax.Array], prefix: str) -> PyTree:

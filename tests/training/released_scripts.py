@@ -1,4 +1,4 @@
-"""The scripts that wrote the runs in `released_runs/`, with release b304279. Never regenerate those.
+"""The scripts that wrote the runs in `released_runs/`, at b304279. Never regenerate those.
 
 Each takes a folder and the last step, resumes if it can, and returns the checkpoints.
 """
