@@ -256,6 +256,7 @@ class Progress:
         fold: The fold, from 0, or `None` outside cross-validation.
         repeat: The repeat, from 0, or `None` outside cross-validation.
         n_steps: The step at which the loop will stop, where it is known.
+        run_id: Names the run, as a checkpoint's does.
     """
 
     step: int
@@ -265,6 +266,7 @@ class Progress:
     fold: int | None = None
     repeat: int | None = None
     n_steps: int | None = None
+    run_id: str = field(default="", repr=False, compare=False)
 
 
 def _is_deleted(leaf: object) -> bool:

@@ -17,6 +17,11 @@ def products_in(jaxpr):
     return [eqn for eqn in equations(jaxpr) if eqn.primitive.name in names]
 
 
+def operand_types(jaxpr):
+    """The names of the types that matrix products and convolutions take."""
+    return {var.aval.dtype.name for eqn in products_in(jaxpr) for var in eqn.invars}
+
+
 def product_types(jaxpr):
     """The names of the types that matrix products and convolutions take and give."""
     products = products_in(jaxpr)

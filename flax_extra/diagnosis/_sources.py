@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from flax_extra._internal import jaxpr as core
 
-_PACKAGE = Path(__file__).parents[2]
+_PACKAGE = Path(__file__).parents[1]
 _JAX = Path(jax.__file__).parent
 _LIBRARIES = (_JAX, Path(flax.__file__).parent, Path(optax.__file__).parent, _PACKAGE)
 # The parts of JAX that are written as a user's code is, out of other operations.

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from flax.core.scope import Filter
 
+from flax_extra._internal import jaxpr
 from flax_extra._internal.batch import Batch
 from flax_extra._internal.eval_weights import STATISTICS, average_state, with_statistics
 from flax_extra._internal.trees import with_leaves
@@ -55,8 +56,8 @@ class DefaultStep:
         self._forward = Forward(
             task.apply, policy, streams.apply, mutable, trainable=task.trainable
         )
-        needs_scale = policy is not None and policy.compute_dtype == jnp.float16
-        if needs_scale and not is_loss_scaled(task.optimizer):
+        self._uses_float16 = policy is not None and policy.compute_dtype == jnp.float16
+        if self._uses_float16 and not is_loss_scaled(task.optimizer):
             self._optimizer = dynamic_loss_scale(task.optimizer)
         else:
             self._optimizer = optax.with_extra_args_support(task.optimizer)
@@ -115,6 +116,10 @@ class DefaultStep:
             found = differentiate(state._replace(params=params), key, batch)
             return _loss(found), _unscaled(found.grads, state)
 
+        if is_loss_scaled(self._optimizer) and not self._uses_float16:  # The model itself may.
+            traced = jaxpr.trace(lambda: differentiate(state, key, batch).grads)
+            self._uses_float16 = _has_float16(traced.jaxpr)
+
         found = differentiate(state, key, batch)
         loss = _loss(found)
         grads = optax.tree.cast_like(found.grads, state.params)
@@ -148,7 +153,10 @@ class DefaultStep:
         self, old: TrainState, new: TrainState, loss: jax.Array, grads: Params
     ) -> tuple[TrainState, jax.Array | None]:
         """Returns the state to go on from, and whether the step was skipped, if it can be."""
-        skipped = _optimizer.was_skipped(new.optimizer_state, loss)
+        # In float16 a loss scale is there for overflows, and none cures a loss that is not finite.
+        # With no float16 it can only have been asked for because it skips.
+        may_scale_skip = jnp.isfinite(loss) | (not self._uses_float16)
+        skipped = _optimizer.was_skipped(new.optimizer_state, may_scale_skip=may_scale_skip)
         if skipped is not None:
             kept = optax.tree.where(skipped, old.model_state, new.model_state)
             new = new._replace(model_state=kept)
@@ -179,6 +187,14 @@ def _with_fitting_statistics(
     is_skipped = average.n_averaged == average_state(old.optimizer_state).n_averaged
     statistics = optax.tree.where(is_skipped, average.statistics, run(averaged)[STATISTICS])
     return with_statistics(optimizer_state, statistics)
+
+
+def _has_float16(program: jaxpr.Jaxpr) -> bool:
+    for equation in program.eqns:
+        types = [getattr(jaxpr.type_of(result), "dtype", None) for result in equation.outvars]
+        if jnp.float16 in types or any(map(_has_float16, jaxpr.bodies(equation))):
+            return True
+    return False
 
 
 def _loss(found: Gradients) -> jax.Array:

@@ -84,17 +84,18 @@ def differentiable(
     return lambda params: loss(params)
 
 
-def was_skipped(state: optax.OptState, loss: jax.Array) -> jax.Array | None:
-    """Whether a loss scale or `optax.apply_if_finite` dropped the last step, if there is one."""
+def was_skipped(state: optax.OptState, *, may_scale_skip: jax.Array | bool) -> jax.Array | None:
+    """Whether `optax.apply_if_finite` or a loss scale dropped the last step, if there is one.
+
+    A step that a loss scale may not skip counts as taken, so the loop sees its loss and raises.
+    """
     guards = nodes_of_type(state, optax.ApplyIfFiniteState)
     flags = []
     if guards:
         flags.append(~jnp.array([guard.last_finite for guard in guards]).any())
     if find_loss_scale(state) is not None:
         is_dropped = ~jnp.asarray(did_update(state))
-        # No scale cures a loss that is itself not finite. Unless the user has asked for such steps
-        # to be passed over, that is a divergence, as it is in float32.
-        flags.append(is_dropped if guards else is_dropped & jnp.isfinite(loss))
+        flags.append(is_dropped if guards else is_dropped & may_scale_skip)
     return jnp.array(flags).any() if flags else None
 
 

@@ -1,6 +1,6 @@
 """The training loop, and the tasks that it runs."""
 
-from flax_extra.diagnosis._diagnosis import Diagnosis
+from flax_extra.diagnosis import Diagnosis
 from flax_extra.state import TrainState
 from flax_extra.step import StepTask, TrainTask, objective
 from flax_extra.training._divergence import DivergenceError

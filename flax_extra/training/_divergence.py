@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from flax_extra.diagnosis._diagnosis import Diagnosis
+from flax_extra.diagnosis import Diagnosis
 from flax_extra.state import Checkpoint
 from flax_extra.step import GRADIENTS_NORM, LOSS
 from flax_extra.training._records import Records

@@ -1,6 +1,5 @@
 """Takes apart the step that failed: which operation began it, and which rows fail on their own."""
 
-import linecache
 import math
 from collections.abc import Callable, Iterator, Mapping
 
@@ -8,13 +7,20 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from flax_extra._internal import jaxpr as core
 from flax_extra._internal.batch import Batch, row_arrays, unmarked
+from flax_extra._internal.jaxpr import Jaxpr
 from flax_extra._internal.trees import by_name
-from flax_extra.diagnosis import _sources as sources
-from flax_extra.diagnosis._diagnosis import Diagnosis, Phase
-from flax_extra.diagnosis._inspection import VmappedPlacement, naming_nnx_modules
-from flax_extra.diagnosis._non_finite import Blame, Cause, Evaluation
+from flax_extra.diagnosis import (
+    SMALLER_STEPS,
+    Blame,
+    Diagnosis,
+    Evaluation,
+    Phase,
+    VmappedPlacement,
+    account_of,
+    naming_nnx_modules,
+    place_of,
+)
 from flax_extra.sharding import Placement
 from flax_extra.step import GRADIENTS_NORM
 from flax_extra.training._divergence import Fault, has_bad_loss
@@ -26,18 +32,12 @@ from flax_extra.training._template import Arrays, Template
 MakeProgram = Callable[[Placement], Program]
 
 # Beyond these, a loss has grown or a weight is large as they do not in a healthy run.
-_GROWTH, _LARGE_WEIGHT = 1e3, 1e4
-_SMALLER_STEPS = "lower the learning rate, warm it up, or clip the gradients"
+_GROWTH = 1e3
+_LARGE_WEIGHT = 1e4
 _ONLY_COMPILED = (
     "The compiled step fails, but not when its operations run one by one, so the operation is "
     "unknown: a value may lie at the very edge of its type's range."
 )
-_OVERFLOWS = frozenset(
-    {"add", "add_any", "sub", "mul", "square", "exp", "exp2", "expm1", "sinh", "cosh", "pow"}
-    | {"convert_element_type", "reduce_sum", "reduce_prod", "cumsum", "cumprod", *core.PRODUCTS}
-    | {"integer_pow"}
-)
-_POLES = frozenset({"0", "-0", "inf", "-inf"})
 
 
 def has_failed(runner: Runner, records: Records, fault: Fault) -> bool:
@@ -58,29 +58,33 @@ class Examination:
         before: Arrays,
         batch: Batch,
     ) -> None:
-        self._fault, self._runner, self._template = fault, runner, template
-        self._step, self._before, self._batch = step, before, batch
+        self._fault = fault
+        self._runner = runner
+        self._template = template
+        self._step = step
+        self._before = before
+        self._batch = batch
         self._frozen = runner.frozen
         self._records = self._try(batch)
         self._has_bad_loss = bool(has_bad_loss(self._records)[0])
         self._sides = {"inputs": unmarked(batch[0]), "targets": unmarked(batch[1])}
 
     def diagnosis(
-        self, make_program: MakeProgram, losses: Mapping[int, float], doubt: str | None
+        self, make_program: MakeProgram, losses: Mapping[int, float], difference: str | None
     ) -> Diagnosis:
-        """`losses` are those of the replay, and `doubt` says how that differed from the run."""
+        """`losses` are those of the replay, and `difference` says how that differed from the run."""
         self._runner.unload()
         jaxpr, blame, victim = self._follow(make_program)
         phase = self._phase(blame)
         rows = self._rows() if self._depends_on_rows(phase, blame) else []
-        where = None if blame is None else _where(jaxpr, blame, phase, victim)
-        notes = [_ONLY_COMPILED] if blame is None else list(_account(blame.cause, phase))
+        where = None if blame is None else place_of(jaxpr, blame, phase, victim)
+        notes = [_ONLY_COMPILED] if blame is None else list(account_of(blame.cause, phase))
         signs = list(self._signs_of_large_steps(losses)) if phase in ("forward", "backward") else []
         notes += signs or self._about_rows(rows, phase)
         if (scale := self._fault.stuck_scale) is not None:
             notes.append(f"The step fails even at a loss scale of {scale:g}.")
-        if doubt is not None:
-            notes.append(f"{doubt}So the run's own cause may have been another.")
+        if difference is not None:
+            notes.append(f"{difference}So the run's own cause may have been another.")
         return Diagnosis(self._step, phase, rows, where, "\n".join(notes))
 
     def _try(self, batch: Batch) -> Records:
@@ -91,7 +95,7 @@ class Examination:
         runner.load(Arrays(state, self._frozen), self._step - 1)
         return runner.try_step(batch)
 
-    def _follow(self, make_program: MakeProgram) -> tuple[core.Jaxpr, Blame | None, str | None]:
+    def _follow(self, make_program: MakeProgram) -> tuple[Jaxpr, Blame | None, str | None]:
         """Returns the step's jaxpr, the cause, and the array of the new state that it spoiled."""
         placement, (state, frozen) = self._template.placement, self._before
         program = make_program(VmappedPlacement(placement))
@@ -187,56 +191,5 @@ class Examination:
         if signs:
             yield (
                 f"Before this step {', and '.join(signs)}, which points to optimizer steps that "
-                f"are too large: {_SMALLER_STEPS}."
+                f"are too large: {SMALLER_STEPS}."
             )
-
-
-def _where(jaxpr: core.Jaxpr, blame: Blame, phase: Phase, victim: str | None) -> str:
-    cause = blame.cause
-    if cause.argument is not None:
-        return cause.argument
-    equations = cause.equations
-    operation = str(equations[-1].primitive.name)
-    if phase == "backward":
-        operation = sources.forward_operation(jaxpr, equations[-1])
-    if (function := sources.jax_function(equations)) not in (None, operation):
-        operation += f" (in {function})"
-    if (frame := sources.users_frame(equations)) is not None:
-        operation += f" at {frame.code.co_filename}:{frame.line}, in {frame.code.co_qualname}"
-    elif function := sources.library_function(equations):
-        operation += f" in {function}"
-    if labels := _from_batch(cause):
-        operation += f", for a value in {labels}"
-    owner = victim if phase == "optimizer" else sources.module_of(equations)
-    return f"{owner}: {operation}" if owner else operation
-
-
-def _account(cause: Cause, phase: Phase) -> Iterator[str]:
-    """Yields the line's text, what the operation did, and what may help."""
-    if cause.argument is not None:
-        yield f"{cause.argument} holds {cause.value} as {cause.dtype}, before the step begins."
-        return
-    frame = sources.users_frame(cause.equations)
-    if text := frame and linecache.getline(frame.code.co_filename, frame.line).strip():
-        yield f"  line:  {text}"
-    name = cause.equations[-1].primitive.name
-    call = f"{name}({', '.join(cause.operands)})" if cause.operands else name
-    loops = "".join(f", in iteration {index} of a loop" for index in cause.iterations)
-    yield f"The first non-finite value that mattered: {call} gave {cause.value}{loops}."
-    if name == "gather":
-        yield "An index is out of range: check the labels and tokens against the model's sizes."
-    elif phase == "optimizer":
-        yield f"The loss and the gradients were finite: {_SMALLER_STEPS}."
-    elif name in _OVERFLOWS and "inf" in cause.value and not _POLES & set(cause.operands):
-        advice = ", whose range ends at 65504: use bfloat16, or keep this part in float32"
-        yield f"That is an overflow of {cause.dtype}{advice if cause.dtype == 'float16' else ''}."
-    elif phase == "backward":
-        yield (
-            "The loss was finite, but not its gradient. Keep the operation's input away from "
-            "such values: a jnp.where on its result alone does not protect the gradient."
-        )
-
-
-def _from_batch(cause: Cause) -> str:
-    names = (name for name in cause.indices_from if name.partition("/")[0] in ("inputs", "targets"))
-    return " or ".join(sorted(names))

@@ -453,6 +453,7 @@ def _reporter(on_step: Callable[[Progress], object], loop: TrainLoop) -> OnStep:
     """`loop` is a weak proxy, so that a dropped loop frees its arrays without a collection."""
 
     def report(step: int, epoch: int, loss: float, metrics: dict[str, float]) -> None:
-        on_step(Progress(step, epoch, loss, metrics, n_steps=loop.n_steps))
+        run_id = loop._checkpoints.previous.run_id
+        on_step(Progress(step, epoch, loss, metrics, n_steps=loop.n_steps, run_id=run_id))
 
     return report

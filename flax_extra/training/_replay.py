@@ -13,8 +13,7 @@ import numpy as np
 from flax_extra._internal.batch import Batch
 from flax_extra._runtime.processes import gather_json
 from flax_extra.data import Cursor
-from flax_extra.diagnosis._diagnosis import Diagnosis
-from flax_extra.diagnosis._on_host import host_copy
+from flax_extra.diagnosis import Diagnosis, host_copy
 from flax_extra.state import Checkpoint
 from flax_extra.training._divergence import Diagnose, Fault
 from flax_extra.training._examination import Examination, MakeProgram, has_failed
@@ -89,7 +88,9 @@ class Replays:
     def __init__(
         self, cursor: Cursor, template: Template, make_program: MakeProgram, *, donates: bool
     ) -> None:
-        self._cursor, self._template, self._make_program = cursor, template, make_program
+        self._cursor = cursor
+        self._template = template
+        self._make_program = make_program
         self._donates = donates
 
     def begin_run(
@@ -167,8 +168,12 @@ class _Replay:
         template: Template,
         make_program: MakeProgram,
     ) -> None:
-        self._fault, self._start, self._runner = fault, start, runner
-        self._cursor, self._template, self._make_program = cursor, template, make_program
+        self._fault = fault
+        self._start = start
+        self._runner = runner
+        self._cursor = cursor
+        self._template = template
+        self._make_program = make_program
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         """An error is pickled with `None` in place of this, which holds devices and loaders."""
@@ -200,7 +205,7 @@ class _Replay:
         # The run's own batches are gone, but data that differs now has differed from them too.
         self._go_to(start.position)
         repeats = all(gather_json(checksums == [_checksum(self._take(step)) for step in losses]))
-        doubt = self._difference(losses)
+        difference = self._difference(losses)
         if not repeats:
             raise _NoReplayError(
                 "The data does not repeat: it gives other batches each time that it is read, so "
@@ -214,10 +219,10 @@ class _Replay:
         if failure is None:
             raise _NoReplayError(
                 f"The fault did not recur: the replay from step {start.position.step} could not "
-                f"reproduce it. {doubt or ''}Perhaps the data has changed since it was trained on, "
+                f"reproduce it. {difference or ''}Perhaps the data has changed since it was trained on, "
                 "the checkpoint is another than the loop went on from, or the hardware erred."
             )
-        return self._examine(failure, losses, doubt)
+        return self._examine(failure, losses, difference)
 
     def _train(
         self, start: _Start, losses: dict[int, float], checksums: list[int]
@@ -239,10 +244,10 @@ class _Replay:
         return None
 
     def _examine(
-        self, failure: _Failure, losses: Mapping[int, float], doubt: str | None = None
+        self, failure: _Failure, losses: Mapping[int, float], difference: str | None = None
     ) -> Diagnosis:
         examination = Examination(self._fault, self._runner, self._template, *failure)
-        return examination.diagnosis(self._make_program, losses, doubt)
+        return examination.diagnosis(self._make_program, losses, difference)
 
     def _difference(self, losses: Mapping[int, float]) -> str | None:
         """Compares the last loss before the fault, which depends on all that came before it."""

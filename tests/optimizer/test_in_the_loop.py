@@ -25,7 +25,7 @@ from flax_extra.optimizer import (
 )
 from flax_extra.training import TrainLoop, TrainTask, objective
 from flax_extra.training._program import Program
-from tests.equations import equations, product_types
+from tests.equations import equations, operand_types
 from tests.optimizer.cases import assert_close, assert_identical, random_params, train
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -120,6 +120,7 @@ def guarded_task(batches, **options):
     rate = optax.exponential_decay(0.1, 1, 0.9)
     groups = {"dense": singd(rate, update_every=2, lr_cov=rate), "other": optax.adamw(rate)}
     whole = optax.chain(optax.clip_by_global_norm(1.0), optax.partition(groups, label_by_layer))
+    whole = optax.apply_if_finite(whole, 1)  # Else a loss that overflows would raise.
     optimizer = dynamic_loss_scale(whole, init_scale=256.0, growth_interval=3)
     apply = Normalised().apply
     return TrainTask(apply, optimizer, cross_entropy, batches, precision="float16", **options)
@@ -171,6 +172,9 @@ LINEAR = {"params": {"kernel": np.zeros((2, 2), np.float32)}}
 def test_endless_skipping_ends_in_an_error():
     batch = np.full((2, 2), np.nan, np.float32), np.arange(2)
     task = TrainTask(linear, optax.sgd(0.1), cross_entropy, [batch], precision="float16")
+    with pytest.raises(ValueError, match="the loss became non-finite at step 1"):
+        list(loop(LINEAR, task, n_steps=100, n_steps_per_checkpoint=10))
+    task = TrainTask(linear, dynamic_loss_scale(optax.sgd(0.1)), cross_entropy, [batch])
     with pytest.raises(ValueError, match=r"stuck.*not finite"):
         list(loop(LINEAR, task, n_steps=100, n_steps_per_checkpoint=10))
 
@@ -248,7 +252,7 @@ def test_singd_learns_and_the_state_keeps_its_types(name, precision):
 def test_every_product_of_the_step_is_in_half_precision(name, precision):
     variables, apply, _, data = learning_problem(name)
     task = TrainTask(apply, optax.sgd(0.1), cross_entropy, data, precision=precision)
-    assert product_types(loop(variables, task).trace_step().jaxpr) == {precision}
+    assert operand_types(loop(variables, task).trace_step().jaxpr) == {precision}
 
 
 @pytest.mark.slow

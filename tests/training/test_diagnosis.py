@@ -274,21 +274,18 @@ def test_an_overflow_of_float16():
     assert "overflow of float16" in diagnosis.explanation
 
 
-@pytest.mark.parametrize(
-    ("model", "value", "phase", "start", "mark"),
-    [
-        (Wide(), 6e4, "forward", "Wide/sum: dot_general at", "wide"),
-        (adapt(NnxNet), 0, "backward", "NnxNet/blocks/0: sqrt at", "sqrt"),
-    ],
-)
-def test_a_loss_scale_that_is_stuck(model, value, phase, start, mark):
-    data = spoiled(value)[2:3]
-    options = {"task": {"precision": "float16"}, "n_steps": 200, "n_steps_per_checkpoint": 30}
+def test_a_loss_that_overflows_float16_raises_at_once():
+    loop = make_loop(Wide(), spoiled(6e4)[2:3], task={"precision": "float16"}, n_steps=200)
+    check(diagnose(loop), 1, "forward", [2, 5], "Wide/sum: dot_general at", "wide")
+
+
+def test_a_loss_scale_that_is_stuck():
+    options = {"task": {"precision": "float16"}, "n_steps": 200, "n_steps_per_checkpoint": 20}
     with pytest.raises(DivergenceError, match="stuck") as caught:
-        list(make_loop(model, data, **options))
+        list(make_loop(adapt(NnxNet), spoiled(0)[2:3], **options))
     diagnosis = caught.value.diagnose()
     assert caught.value.step == 1
-    check(diagnosis, 62, phase, [2, 5], start, mark)
+    check(diagnosis, 22, "backward", [2, 5], "NnxNet/blocks/0: sqrt at", "sqrt")
     assert "even at a loss scale of" in diagnosis.explanation
 
 

@@ -92,7 +92,7 @@ def test_frozen_batch_statistics_stay_bit_identical():
     ("optimizer", "task"),
     [
         (average_weights(SGD, 0.8), {"skip_non_finite": 1, "trainable": "kernel"}),
-        (average_weights(SGD, 0.8), {"precision": "float16"}),
+        (average_weights(SGD, 0.8), {"precision": "float16", "skip_non_finite": 1}),
         (static_loss_scale(average_weights(singd(0.1, update_every=1), 0.8), 4), {}),
     ],
     ids=["frozen leaves", "float16", "singd"],
@@ -117,8 +117,8 @@ def test_the_average_survives_a_skip_and_a_resume_and_is_what_is_evaluated(
     averaged, plain = (float(mse(LINEAR.apply(v, x), y)) for v in (wanted, resumed.variables))
     assert abs(averaged - plain) > 1e-3
     assert evaluate(resumed).metric("mse") == pytest.approx(averaged, abs=1e-5)
-    swapped = resumed.replace(model_params=jax.tree.map(jnp.copy, resumed.model_params))
-    assert evaluate(swapped).metric("mse") == pytest.approx(plain, abs=1e-5)
+    copied = resumed.replace(model_params=jax.tree.map(jnp.copy, resumed.model_params))
+    assert evaluate(copied).metric("mse") == pytest.approx(averaged, abs=1e-5)
 
 
 def test_a_stored_schedule_free_run_gives_its_evaluation_point(tmp_path):

@@ -23,7 +23,7 @@ from flax_extra.checkpoint import (
 from flax_extra.data import ArrayData
 from flax_extra.evaluation import EvalLoop, EvalTask
 from flax_extra.metrics import accuracy, cross_entropy
-from flax_extra.optimizer import average_weights
+from flax_extra.optimizer import average_weights, static_loss_scale
 from flax_extra.precision import Policy
 from flax_extra.training import DivergenceError, TrainLoop, TrainTask
 from tests.toys import assert_close, assert_same, last
@@ -99,10 +99,13 @@ def test_a_line_search_finds_a_complex_minimum():
     assert_allclose(last(loop_of(weights(w=0j), task, 4)).model_params["w"], 2 + 1j, atol=1e-4)
 
 
-def test_under_float16_a_bad_label_raises_unless_skipping_was_asked_for():
-    model, x = nn.Dense(3), np.ones((4, 2), np.float32)
+@pytest.mark.parametrize("is_models_own", [False, True])
+def test_under_float16_a_bad_label_raises_unless_skipping_was_asked_for(is_models_own):
+    model, x = nn.Dense(3, dtype=jnp.float16 if is_models_own else None), np.ones((4, 2))
     data = [(x, np.arange(4) % 3), (x, np.arange(4))]
     task = TrainTask(model.apply, optax.sgd(0.1), cross_entropy, data, precision="float16")
+    if is_models_own:
+        task = TrainTask(model.apply, static_loss_scale(optax.sgd(0.1), 8), cross_entropy, data)
     with pytest.raises(DivergenceError, match="the loss became non-finite at step 2"):
         last(loop_of(model.init, task, 6))
     skipping = dataclasses.replace(task, skip_non_finite=1)
