@@ -43,12 +43,5 @@ def is_last(event: Event) -> bool:
 
 
 def is_preempted(event: Event) -> bool:
-    """Whether the loop ends here because of SIGTERM, before its work is done."""
+    """Whether the loop ends here because of preemption, before its work is done."""
     return isinstance(event, Checkpoint) and event.is_preempted
-
-
-def is_first(event: Event) -> bool:
-    """Whether a run, or a whole cross-validation, begins with this event."""
-    if isinstance(event, Checkpoint):
-        return event.step <= max(event.n_completed_steps, 1)
-    return event.step <= 1 and not event.fold and not event.repeat

@@ -14,6 +14,8 @@ from flax_extra._internal.output import in_notebook, is_main_process, printable
 from flax_extra.report._closing import Closing
 from flax_extra.report._curves import Curves, Line
 from flax_extra.report._events import EventT, is_last
+from flax_extra.report._training import STEP_TIME
+from flax_extra.state import Checkpoint
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -49,7 +51,8 @@ class LivePlot(Closing):
         """Adds the event's points, and returns its argument."""
         self._curves.add(event)
         self._is_stale = True
-        if is_last(event) or time.monotonic() >= self._next_drawing:
+        should_stop = isinstance(event, Checkpoint) and event.should_stop
+        if is_last(event) or should_stop or time.monotonic() >= self._next_drawing:
             self._show()
         return event
 
@@ -126,10 +129,11 @@ def _draw(charts: dict[str, list[Line]]) -> "Figure":
 
 
 def _draw_panel(axes: "Axes", metric: str, lines: list[Line], colors: dict[str, str]) -> None:
-    for name, steps, values in lines:
-        marker = "." if len(steps) <= _MAX_MARKED_POINTS else ""
+    for line in lines:
+        name, steps, values = line
+        marker = "." if len(steps) <= _MAX_MARKED_POINTS or line.has_lone_points else ""
         axes.plot(steps, values, color=colors[name], label=name, marker=marker, lw=1.2, alpha=0.85)
-    if metric == "seconds_per_step" and all(v > 0 for line in lines for v in line.values):
+    if metric == STEP_TIME and all(v > 0 for line in lines for v in line.values):
         axes.set_yscale("log")  # Or the first step, which compiles, would flatten the rest.
     axes.set_title(printable(metric), **_VERBATIM)
     axes.set_xlabel("step")

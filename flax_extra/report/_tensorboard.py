@@ -1,12 +1,8 @@
 """Writes metrics, text, images and histograms as TensorBoard events."""
 
-import contextlib
 import os
-import re
-import time
-import weakref
 from collections.abc import Callable
-from pathlib import Path
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,20 +13,29 @@ from flax_extra._internal.output import short_name
 from flax_extra._internal.trees import leaves, path_name
 from flax_extra._runtime.processes import on_first, to_host
 from flax_extra.report._closing import Closing
+from flax_extra.report._event_files import EventFiles, Record, new_record, restart_marks
 from flax_extra.report._events import metrics_of
 from flax_extra.report._summaries import Summary, histogram_summary, image_summary, text_summary
+from flax_extra.report._training import STEP_TIME_TAG, Training, training_of
 from flax_extra.state import Checkpoint
 from flax_extra.typing import PyTree
 
-_PREFIX = "events.out.tfevents."
+
+class _LatestStep(NamedTuple):
+    """The highest step that the folder shows, so that training on needs no reading."""
+
+    run_id: str
+    step: int
+    training: Training | None
+    records: list[Record]
 
 
 class SummaryWriter(Closing):
     """A stage that writes every metric for TensorBoard, under the tag `group/name`.
 
     The events are on the disk when it returns. Where a resumed run repeats steps, TensorBoard
-    shows only the new values, so give each run a folder of its own and one writer. Every process
-    calls it and its methods, and process 0 writes.
+    shows only the new values, so give each run a folder of its own. A later evaluation of one of
+    its checkpoints hides nothing. Every process calls it and its methods, and process 0 writes.
 
     Args:
         output_dir: The folder of the event files. It is created if need be.
@@ -38,11 +43,8 @@ class SummaryWriter(Closing):
 
     def __init__(self, output_dir: str | os.PathLike[str]) -> None:
         self.output_dir = local_folder("output_dir", output_dir)
-        self._file: _EventFile | None = None
-        self._is_marked = False  # Whether the file says at which step it takes over.
-        self._run_id: str | None = None
-        self._step = 0
-        self._written: dict[str, Summary] = {}  # What the file has for that step, by tag.
+        self._files = EventFiles(self.output_dir)
+        self._latest: _LatestStep | None = None
 
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
         """Writes the metrics of `checkpoint` and returns it."""
@@ -90,8 +92,8 @@ class SummaryWriter(Closing):
         self._add(tag, lambda: {n: histogram_summary(a) for n, a in arrays.items()}, checkpoint)
 
     def close(self) -> None:
-        """Closes the event file. A later call opens a new one."""
-        self._file = None
+        """Ends the event file. A later call begins a new one."""
+        self._files = EventFiles(self.output_dir)
 
     def __repr__(self) -> str:
         return f"SummaryWriter({str(self.output_dir)!r})"
@@ -112,74 +114,70 @@ class SummaryWriter(Closing):
         self, summaries: dict[str, Summary], checkpoint: Checkpoint | None
     ) -> None:
         step = 0 if checkpoint is None else checkpoint.step
+        values = [{"tag": tag, **summary} for tag, summary in summaries.items()]
+        record = new_record(step, summary={"value": values})
         try:
-            if self._file is None or not self._file.path.exists():
-                self._file, self._is_marked = _EventFile(self.output_dir), False
-            if checkpoint is not None:
-                summaries = self._move_to(checkpoint, summaries, self._file)
-            values = [{"tag": tag, **summary} for tag, summary in summaries.items()]
-            self._file.add(step=step, summary={"value": values})
+            if not self._files.wrote_last:
+                self._latest = None
+            records = [record] if checkpoint is None else self._records_for(checkpoint, record)
+            if records:
+                self._files.add(records)
         except OSError as error:
-            self.close()  # Readers stop at half a record, so nothing may follow it.
+            self.close()
             raise OSError(
                 f"could not write the events of step {step} in {self.output_dir}: "
                 f"{error}. Check that the folder is writable and that the disk has space"
             ) from error
 
-    def _move_to(
-        self, checkpoint: Checkpoint, summaries: dict[str, Summary], file: "_EventFile"
-    ) -> dict[str, Summary]:
-        """Hides the steps that the run repeats, and returns what has to be written for this one."""
-        is_same_run = checkpoint.run_id == self._run_id
-        if not is_same_run or checkpoint.step != self._step:
-            self._written = {}
-        continues = is_same_run and checkpoint.step >= self._step and self._is_marked
-        is_repeated = not self._written.keys().isdisjoint(summaries)
-        self._written |= summaries
-        self._run_id, self._step = checkpoint.run_id, checkpoint.step
-        if continues and not is_repeated:
-            return summaries
-        # TensorBoard drops what it has from this step on. It ignores a folder's first such
-        # mark, so a fresh run leaves one too.
-        first = checkpoint.step - max(checkpoint.n_completed_steps - 1, 0)
-        file.add(step=first, session_log={"status": "START"})
-        self._is_marked = True
-        return self._written
+    def _records_for(self, checkpoint: Checkpoint, record: Record) -> list[Record]:
+        """Returns what to write, so that `record` shows once and hides only what it outdates."""
+        step = checkpoint.step
+        training = training_of(checkpoint)
+        latest = self._latest
+        self._latest = _LatestStep(checkpoint.run_id, step, training, [record])
+        if latest is not None and latest.run_id == checkpoint.run_id:
+            if (step if training is None else training.first_step) > latest.step:
+                return [record]
+            if step == latest.step and training in (None, latest.training):
+                records, shown = _revisit(record, latest.records)
+                self._latest = latest._replace(records=shown)
+                return records
+
+        shown = self._files.shown_from(step)
+        if training is not None and not training.took(_step_time(shown, step)):
+            return [*restart_marks(training.first_step), record]
+        records, shown = _revisit(record, shown)
+        is_latest = all(other.step == step for other in shown)
+        self._latest = self._latest._replace(records=shown) if is_latest else None
+        return records
 
 
-class _EventFile:
-    """A new event file, open for as long as it is referred to.
-
-    tensorboardX's own writer queues events where `flush` does not reach them, and rewrites tags so
-    that `a b` merges with `a_b`. This uses the layer below it.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        from tensorboardX.record_writer import RecordWriter
-
-        folder.mkdir(parents=True, exist_ok=True)
-        self.path = folder / _next_name(folder)
-        self._records = RecordWriter(str(self.path))
-        weakref.finalize(self, _close, self._records.close)
-        self.add(file_version="brain.Event:2")
-
-    def add(self, **fields: object) -> None:
-        from tensorboardX.proto import event_pb2
-
-        self._records.write(event_pb2.Event(wall_time=time.time(), **fields).SerializeToString())
-        self._records.flush()
+def _step_time(shown: list[Record], step: int) -> float | None:
+    for record in shown:
+        for value in record.summary.value:
+            if record.step == step and value.tag == STEP_TIME_TAG:
+                return float(value.simple_value)
+    return None
 
 
-def _close(close: Callable[[], None]) -> None:
-    # Every event was flushed, so this can only repeat a failure that has been raised.
-    with contextlib.suppress(OSError):
-        close()
+def _revisit(record: Record, shown: list[Record]) -> tuple[list[Record], list[Record]]:
+    """Returns the records that add `record` to those shown from its step on, and all then shown."""
+    same_step = [other for other in shown if other.step == record.step]
+    there = {value.tag: value for other in same_step for value in other.summary.value}
+    news = [value for value in record.summary.value if there.get(value.tag) != value]
+    if not news:
+        return [], shown
+    added = new_record(record.step, summary={"value": news})
+    tags = {value.tag for value in news}
+    if not any(value.tag in tags for other in shown for value in other.summary.value):
+        return [added], [*shown, added]
 
-
-def _next_name(folder: Path) -> str:
-    """Returns a name that sorts last whatever the clock: TensorBoard reads in that order."""
-    stamps = (
-        re.match(r"\d{10}\b", file.name[len(_PREFIX) :]) for file in folder.glob(f"{_PREFIX}*")
-    )
-    seconds = max([int(time.time()), *(int(stamp[0]) + 1 for stamp in stamps if stamp)])
-    return f"{_PREFIX}{seconds:010d}.{os.getpid()}"
+    # A curve can only grow at its end, so all from this step on is hidden, and written again.
+    rewritten = [added]
+    for other in shown:
+        if other.step == record.step:
+            kept = [value for value in other.summary.value if value.tag not in tags]
+            rewritten.append(new_record(other.step, summary={"value": kept}))
+        else:
+            rewritten.append(other)
+    return [*restart_marks(record.step), *rewritten], rewritten

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from flax_extra._internal.output import is_main_process
 from flax_extra.report._closing import Closing
 from flax_extra.report._curves import Curves
-from flax_extra.report._events import EventT, is_first, is_last
+from flax_extra.report._events import EventT, is_last
+from flax_extra.report._training import STEP_TIME
 from flax_extra.report._visdom_client import VisdomClient
 
 _SECONDS_BETWEEN_BATCHES = 0.5
@@ -51,7 +52,7 @@ class VisdomPlotter(Closing):
         self._has_unsent = False
         self._is_frozen = False
         self._failure: str | None = None
-        self._is_resumed: bool | None = None
+        self._earlier_step_times: dict[int, float] | None = None
         self._continued: set[str] = set()
 
     def __call__(self, event: EventT) -> EventT:
@@ -60,9 +61,8 @@ class VisdomPlotter(Closing):
             return event
         with self._changed:
             self._curves.add(event)
-            if self._is_resumed is None:
-                self._is_resumed = not is_first(event)
-            self._has_unsent, self._is_closed = True, False
+            self._has_unsent = True
+            self._is_closed = False
             if not self._is_sending:
                 self._start()
         if is_last(event):
@@ -77,7 +77,7 @@ class VisdomPlotter(Closing):
             self._hurry.set()
             self._changed.wait_for(lambda: not self._is_sending, _SECONDS_FOR_LAST_TRY)
             # Only a frozen server is slow to fail: an absent one refuses at once.
-            limit = self._client.timeout * (3 * len(self._curves.metrics()) + 1)
+            limit = self._client.timeout * (3 * len(self._curves.metrics()) + 3)
             if not self._changed.wait_for(lambda: self._is_frozen or not self._is_sending, limit):
                 self._failure = "timed out"
         atexit.unregister(self.close)
@@ -116,20 +116,40 @@ class VisdomPlotter(Closing):
     def _next_batch(self) -> list[str] | None:
         """Returns the windows to send, or `None` when the thread should end."""
         with self._changed:
-            self._is_sending, self._has_unsent = self._has_unsent, False
+            self._is_sending = self._has_unsent
+            self._has_unsent = False
             self._changed.notify_all()
             return self._curves.metrics() if self._is_sending else None
 
     def _send(self, metric: str) -> None:
-        continues = self._is_resumed and metric not in self._continued
-        earlier = self._client.read(metric) if continues else []
+        if metric not in self._continued:
+            self._continue(metric)
         with self._changed:
-            self._continued.add(metric)
-            self._curves.add_earlier(metric, earlier)
             lines = self._curves.lines(metric)
-        self._client.draw(metric, lines)
+        if lines:
+            self._client.draw(metric, lines)
         with self._changed:
             self._is_frozen = False
+
+    def _continue(self, metric: str) -> None:
+        """Takes over what the metric's window holds, unless this run began at step 1."""
+        step_times = self._step_times()
+        with self._changed:
+            is_new_run = self._curves.trained_from(step_times) <= 1
+        earlier = [] if is_new_run else self._client.read(metric)
+        with self._changed:
+            self._curves.add_earlier(metric, earlier, self._curves.trained_from(step_times))
+        self._continued.add(metric)
+
+    def _step_times(self) -> dict[int, float]:
+        """Returns the step times that the server had before this plotter drew anything."""
+        if self._earlier_step_times is None:
+            self._earlier_step_times = {
+                step: seconds
+                for line in self._client.read(STEP_TIME)
+                for step, seconds in zip(line.steps, line.values, strict=True)
+            }
+        return self._earlier_step_times
 
     def _note_failure(self, error: OSError, *, retry: bool) -> None:
         with self._changed:

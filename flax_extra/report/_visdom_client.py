@@ -41,7 +41,7 @@ class VisdomClient:
         spares the server from comparing the old window with the new.
         """
         layout = {"showlegend": True, "xaxis": {"title": {"text": "step"}}, "uirevision": "keep"}
-        window = {"data": [_trace(line) for line in lines], "layout": layout}
+        window = {"data": [_plotly_trace(line) for line in lines], "layout": layout}
         self._post("events", metric, {**window, "opts": {"title": metric}})
 
     def read(self, metric: str) -> list[Line]:
@@ -54,7 +54,7 @@ class VisdomClient:
         if not isinstance(window, dict) or "content" not in window:
             raise OSError("the reply is not a Visdom window")
         try:
-            return [_line(trace) for trace in window["content"]["data"]]
+            return [_line_of(trace) for trace in window["content"]["data"]]
         except (KeyError, TypeError, ValueError, OverflowError):
             return []
 
@@ -93,18 +93,18 @@ def _parse(server: str) -> urllib.parse.SplitResult:
     raise ValueError(f"server must be a URL such as 'http://localhost:8097', but got {server!r}")
 
 
-def _trace(line: Line) -> dict[str, object]:
+def _plotly_trace(line: Line) -> dict[str, object]:
     return {
         # Plotly reads tags in a name as HTML, and dollar signs as TeX.
         "name": html.escape(line.name, quote=False).replace("$", "&#36;"),
         "x": line.steps,
         "y": [value if math.isfinite(value) else None for value in line.values],
         "type": "scatter",
-        "mode": "lines" if len(line.steps) > 1 else "markers",
+        "mode": "lines+markers" if line.has_lone_points else "lines",
     }
 
 
-def _line(trace: dict[str, Any]) -> Line:
+def _line_of(trace: dict[str, Any]) -> Line:
     points = sorted(zip(map(int, trace["x"]), trace["y"], strict=True))
     values = [math.nan if value is None else float(value) for _, value in points]
     return Line(html.unescape(trace["name"]), [step for step, _ in points], values)

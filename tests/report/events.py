@@ -29,5 +29,19 @@ def checkpoint(step, **groups):
     return Checkpoint(step, n_completed_steps=1, metrics=groups)
 
 
+def trained(step, after=None, run="a", attempt=1, **groups):
+    """A checkpoint as a loop makes it. Each `attempt` at a step takes another time."""
+    n_steps = 1 if after is None else step - after
+    seconds = attempt + step / 1024
+    train = {"seconds_per_step": seconds, "loss": float(attempt)}
+    return Checkpoint(
+        step,
+        n_completed_steps=n_steps,
+        elapsed_time=seconds * n_steps,
+        metrics={"train": train, **groups},
+        run_id=run,
+    )
+
+
 def progress(step, loss=None, **fields):
     return Progress(step, epoch=0, loss=1 / step if loss is None else loss, **fields)

@@ -1,3 +1,4 @@
+import math
 import sys
 from xml.etree import ElementTree
 
@@ -7,7 +8,7 @@ import nbformat
 import pytest
 
 from flax_extra.report import LivePlot
-from tests.report.events import checkpoint
+from tests.report.events import checkpoint, progress, trained
 
 
 @pytest.fixture
@@ -90,3 +91,48 @@ for step in range(1, 31):
     text = "".join(output.get("text", "") for output in notebook.cells[0].outputs)
     assert "30/30" in (widgets or text)
     assert "<img" not in widgets
+
+
+def points(plot):
+    return {line.get_label(): line.get_xydata().tolist() for line in plot.figure().axes[0].lines}
+
+
+def test_a_rollback_cuts_the_lines_that_it_does_not_report_too():
+    plot = LivePlot("loss")
+    for step in (1, 2, 3):
+        plot(progress(step, loss=5))
+        plot(trained(step, eval={"loss": 1}))
+    plot(progress(2, loss=6))
+    assert points(plot) == {"train": [[1, 5], [2, 6]], "eval": [[1, 1]]}
+
+
+def test_a_later_evaluation_leaves_the_single_steps():
+    plot = LivePlot("loss")
+    for step in (1, 2):
+        plot(progress(step, loss=5))
+        plot(trained(step))
+    plot(trained(1, test={"loss": 3}))
+    assert points(plot) == {"train": [[1, 5], [2, 5]], "test": [[1, 3]]}
+
+
+def test_another_run_replaces_its_own_lines_and_no_others():
+    plot = LivePlot("loss")
+    for step in (1, 2):
+        plot(trained(step, adam={"loss": 1}))
+    plot(trained(5, run="b", attempt=2, sgd={"loss": 2}))
+    assert points(plot) == {"train": [[5, 2]], "adam": [[1, 1], [2, 1]], "sgd": [[5, 2]]}
+
+
+def test_a_new_cross_validation_drops_the_old_folds():
+    plot = LivePlot()
+    for fold in (0, 1, 2, 0):
+        plot(progress(1, fold=fold, repeat=0))
+    assert list(points(plot)) == ["fold 0, repeat 0"]
+
+
+def test_points_between_steps_with_no_terms_are_visible(tmp_path):
+    plot = LivePlot()
+    for step in range(1, 101):
+        plot(progress(step, loss=1.0 if step % 2 else math.nan, metrics={"none": math.nan}))
+    assert plot.figure().axes[0].lines[0].get_marker() == "."
+    plot.save(tmp_path / "curves.png")

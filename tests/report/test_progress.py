@@ -57,3 +57,10 @@ def test_a_name_cannot_control_the_terminal():
     with ProgressBar(file=terminal) as bar:
         bar(checkpoint(1, train={"\x1b[2J": 1.0}))
     assert r"\x1b[2J=1" in terminal.lines()[0]
+
+
+def test_a_step_with_no_terms():
+    terminal = Terminal()
+    with ProgressBar(file=terminal) as bar:
+        bar(progress(1, loss=float("nan"), n_steps=1))
+    assert "loss=nan" in terminal.lines()[0]

@@ -2,16 +2,26 @@
 
 import io
 import math
+import shutil
+import subprocess
 import time
+from pathlib import Path
 
+import grpc
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tensorboard_data_server
 from PIL import Image
+from tensorboard import context
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
+from tensorboard.data import grpc_provider
 from tensorboard.util import tensor_util
 
 from flax_extra.checkpoint import Checkpoint, SummaryWriter
+from tests.mounts import KINDS, killed_at_every_change, mounted
+from tests.report.events import trained
+from tests.report.visdom_server import eventually
 
 
 def scalars(folder):
@@ -147,3 +157,118 @@ def test_a_preempted_step_that_comes_again_is_shown_once(tmp_path, same_writer):
 def test_bad_summaries(tmp_path, method, arguments, message):
     with pytest.raises(ValueError, match=message):
         getattr(SummaryWriter(tmp_path), method)(*arguments)
+
+
+def test_a_rollback_hides_a_step_that_the_run_does_not_report_again(tmp_path):
+    writer = SummaryWriter(tmp_path)
+    write_run(writer, [1, 6, 8], 1.0)
+    write_run(writer, [11], 2.0, after=6)
+    assert losses(tmp_path) == [(1, 1), (6, 1), (11, 2)]
+
+
+def test_events_of_the_last_release_are_continued(tmp_path):
+    shutil.copytree(Path(__file__).parent / "released" / "logs", tmp_path, dirs_exist_ok=True)
+    before = losses(tmp_path)
+    SummaryWriter(tmp_path)(Checkpoint(1).with_metrics("test", {"a": 1}))
+    assert losses(tmp_path) == before
+    write_run(SummaryWriter(tmp_path), [7, 10], 2.0, after=4)
+    assert losses(tmp_path) == [*before[:2], (7, 2), (10, 2)]
+
+
+def evaluate_during_training(folder):
+    """Trains to step 5, while another writer evaluates earlier steps, and not in their order."""
+    trainer = SummaryWriter(folder)
+    for step in (1, 2, 3, 4):
+        trainer(trained(step, eval={"a": 1}))
+        trainer.text("sample", "words", trained(step))
+    evaluator = SummaryWriter(folder)
+    for step in (3, 1, 2, 2):
+        evaluator(trained(step, test={"a": step}))
+    evaluator(trained(2, eval={"a": 2}))
+    trainer(trained(5, eval={"a": 1}))
+    return {
+        "train/seconds_per_step": [(step, 1 + step / 1024) for step in range(1, 6)],
+        "train/loss": [(step, 1) for step in range(1, 6)],
+        "eval/a": [(1, 1), (2, 2), (3, 1), (4, 1), (5, 1)],
+        "test/a": [(1, 1), (2, 2), (3, 3)],
+    }
+
+
+def test_evaluations_in_any_order_during_training(tmp_path):
+    expected = evaluate_during_training(tmp_path)
+    assert scalars(tmp_path) == expected
+    assert losses(tmp_path) == expected["train/loss"]
+    events = plugin_event_accumulator.EventAccumulator(str(tmp_path), {"tensors": 0}).Reload()
+    assert [event.step for event in events.Tensors("sample")] == [1, 2, 3, 4]
+
+
+@pytest.mark.slow
+def test_tensorboards_fast_reader_shows_the_same(tmp_path):
+    """The default reader ignores restart marks, and cuts each curve where a step goes back."""
+    binary = tensorboard_data_server.server_binary()
+    if binary is None:
+        pytest.skip("TensorBoard has no fast reader on this platform")
+    expected = evaluate_during_training(tmp_path / "logs")
+    port_file = tmp_path / "port"
+    options = ["--logdir", tmp_path / "logs", "--port-file", port_file, "--die-after-stdin"]
+    command = [binary, "--host", "127.0.0.1", "--port", "0", "--reload", "once", *options]
+
+    def shown():
+        runs = provider.read_scalars(
+            context.RequestContext(), experiment_id="", plugin_name="scalars", downsample=100
+        )
+        return {tag: [(p.step, p.value) for p in curve] for tag, curve in runs.get(".", {}).items()}
+
+    with subprocess.Popen(command, stdin=subprocess.PIPE):
+        eventually(lambda: port_file.exists() and port_file.read_text().endswith("\n"))
+        address = f"127.0.0.1:{int(port_file.read_text())}"
+        with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+            provider = grpc_provider.GrpcDataProvider(address, grpc_provider.make_stub(channel))
+            eventually(lambda: 5 in dict(shown().get("eval/a", [])))
+            assert shown() == expected
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_kill_loses_no_more_than_the_checkpoint_under_way(tmp_path, kind):
+    folder = tmp_path / "mount" / "logs"
+    with mounted(folder.parent, kind):
+        write_run(SummaryWriter(folder), [1, 2], 1.0)
+    done = []
+
+    def action():
+        done.clear()
+        writer = SummaryWriter(folder)
+        for step in (3, 4, 5):
+            writer(trained(step))
+            done.append((step, 1))
+
+    for _ in killed_at_every_change(folder.parent, kind, action):
+        kept = [(1, 1), (2, 1), *done]
+        assert losses(folder)[: len(kept)] == kept
+        SummaryWriter(folder)(trained(len(kept), attempt=2))
+        assert losses(folder) == [*kept[:-1], (len(kept), 2)]
+    assert len(done) == 3
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_later_evaluation_on_a_mount(tmp_path, kind):
+    with mounted(tmp_path / "mount", kind) as mount:
+        expected = evaluate_during_training(mount.folder)
+        mount.kill()
+    assert scalars(mount.folder) == expected
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_neither_a_write_nor_a_resume_does_more_in_a_longer_log(tmp_path, kind):
+    def n_operations(action):
+        mount.operations.clear()
+        action()
+        return len(mount.operations)
+
+    with mounted(tmp_path / "mount", kind) as mount:
+        writer = SummaryWriter(mount.folder)
+        counts = [n_operations(lambda n=n: writer(trained(n))) for n in range(1, 41)]
+        assert counts[-1] == counts[1]
+        assert "list" not in dict(mount.operations)
+        n_operations(lambda: SummaryWriter(mount.folder)(trained(41)))
+        assert len({path for name, path in mount.operations if name == "open"}) <= 3

@@ -11,7 +11,7 @@ import warnings
 import pytest
 
 from flax_extra.report import History, VisdomPlotter
-from tests.report.events import checkpoint, progress, small_loop
+from tests.report.events import checkpoint, progress, small_loop, trained
 from tests.report.visdom_server import VisdomServer, eventually
 
 
@@ -200,3 +200,30 @@ def test_training_finishes_without_a_server(listens, capfd):
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         VisdomPlotter(**{"server": "http://127.0.0.1", **options})
+
+
+@pytest.mark.parametrize("same_plotter", [False, True])
+@pytest.mark.parametrize("step", [1, 4])
+def test_a_later_evaluation_hides_nothing_and_a_rollback_does(server, env, step, same_plotter):
+    plotter = VisdomPlotter(server.url, env, timeout=30)
+
+    def draw(*events):
+        with plotter if same_plotter else VisdomPlotter(server.url, env, timeout=30) as plot:
+            for event in events:
+                plot(event)
+        return server.lines(env, "loss")
+
+    points = {1: trained(1), 4: trained(4, after=1), 6: trained(6, after=4)}
+    draw(*points.values())
+    tested = points[step].with_metrics("test", {"loss": 3})
+    assert draw(tested) == {"train": {1: 1, 4: 1, 6: 1}, "test": {step: 3}}
+    again = trained(7, after=4, attempt=2)
+    assert draw(again) == {"train": {1: 1, 4: 1, 7: 2}, "test": {step: 3}}
+
+
+def test_a_resumed_cross_validation_keeps_the_finished_folds(server, env):
+    for events in [(0, 1), (1, 1), (1, 2)], [(1, 1)]:
+        with VisdomPlotter(server.url, env, timeout=30) as plotter:
+            for fold, step in events:
+                plotter(progress(step, loss=len(events), fold=fold, repeat=0))
+    assert server.lines(env, "loss") == {"fold 0, repeat 0": {1: 3}, "fold 1, repeat 0": {1: 1}}
