@@ -19,7 +19,7 @@ from jax.typing import ArrayLike, DTypeLike
 from numpy.typing import NDArray
 
 from flax_extra._internal.checks import floating_dtype, optional_import
-from flax_extra._internal.files import local_folder, replacing
+from flax_extra._internal.files import local_folder, replacing, write_whole
 from flax_extra._internal.trees import by_name, leaves, path_name
 from flax_extra._runtime.processes import on_first, to_host
 from flax_extra.typing import PyTree
@@ -164,7 +164,9 @@ def _set_index_aside(file: Path) -> None:
     index = file.with_name(file.name + _INDEX_SUFFIX)
     if index.is_file():
         names = (index.with_name(f"{index.name}.replaced-{n}") for n in itertools.count(1))
-        index.rename(next(name for name in names if not name.exists()))
+        free_name = next(name for name in names if not name.exists())
+        write_whole(free_name, index.read_bytes())  # A mounted bucket may not rename.
+        index.unlink()
 
 
 def _safetensors(module: str = "safetensors") -> ModuleType:

@@ -17,6 +17,7 @@ __all__ = [
     "Var",
     "coordination_client",
     "current_name_stack",
+    "dce_jaxpr",
     "hidden_constants",
     "jaxprs_in_params",
     "new_name_stack",
@@ -61,6 +62,7 @@ if TYPE_CHECKING:
         transform_name_stack,
         user_context,
     )
+    from jax.interpreters.partial_eval import dce_jaxpr  # noqa: TID251
 else:
     ClosedJaxpr = _imported("jax.extend.core", "ClosedJaxpr")
     JaxprEqn = _imported("jax.extend.core", "JaxprEqn")
@@ -71,6 +73,7 @@ else:
     new_name_stack = _imported("jax.extend.source_info_util", "new_name_stack")
     transform_name_stack = _imported("jax.extend.source_info_util", "transform_name_stack")
     user_context = _imported("jax.extend.source_info_util", "user_context")
+    dce_jaxpr = _imported("jax.interpreters.partial_eval", "dce_jaxpr")
 
 
 def coordination_client() -> Any:
