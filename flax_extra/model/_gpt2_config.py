@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, TypeAlias
 
+import jax
+
 from flax_extra.model._transformer import LAYER_NORM_EPSILON
 
 CONFIG_FILE = "config.json"
@@ -134,15 +136,17 @@ def _source_config(config: JsonObject, generation_file: Path | None) -> SourceCo
     tokens = _DEFAULT_TOKENS | given
     if generation_file is None:
         return SourceConfig(tokens, generation=tokens)
-    generation = {
-        name: value
-        for name, value in _read_json(generation_file).items()
-        if not name.startswith("_") and not _is_absolute_path(value)
-    }
+    generation = {}
+    for name, value in _read_json(generation_file).items():
+        # A stop string such as "/" only looks like a path.
+        names_a_place = name != "stop_strings" and _holds_absolute_path(value)
+        if not name.startswith("_") and not names_a_place:
+            generation[name] = value
     return SourceConfig(tokens, generation)
 
 
-def _is_absolute_path(value: object) -> bool:
-    if not isinstance(value, str):
-        return False
-    return PurePosixPath(value).is_absolute() or PureWindowsPath(value).is_absolute()
+def _holds_absolute_path(value: object) -> bool:
+    texts = [leaf for leaf in jax.tree.leaves(value) if isinstance(leaf, str)]
+    return any(
+        PurePosixPath(text).is_absolute() or PureWindowsPath(text).is_absolute() for text in texts
+    )

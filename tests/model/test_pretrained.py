@@ -213,7 +213,7 @@ def test_an_export_keeps_each_files_tokens_unless_they_were_changed(folder, tmp_
         assert str(tmp_path) not in "".join(texts)
         return [json.loads(text) for text in texts]
 
-    paths = {"_name_or_path": str(folder), "tokenizer": str(folder)}
+    paths = {"_name_or_path": str(folder), "tokenizer": {"files": [str(folder)]}}
     edit_json(folder / "config.json", eos_token_id=2, sep_token_id=5, **paths)
     edit_json(folder / "generation_config.json", eos_token_id=[2, 3], top_p=0.5, **paths)
     model, variables = load_gpt2(folder)
