@@ -1,11 +1,12 @@
 """Small exchanges between the processes of a `jax.distributed` run.
 
 Every process must make the same calls in the same order, from the thread that runs the loop.
-Messages go through the key-value store of JAX's coordination service, so they neither use the
-devices nor wait for them. That service also ends the other processes when one has been killed.
+Each message says where it was sent from, so a call that only some processes make is an error.
 """
 
 import builtins
+import contextlib
+import inspect
 import itertools
 import json
 from collections.abc import Callable, Sequence
@@ -13,43 +14,59 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax._src import distributed  # JAX has no public name for the client. Orbax reads it here too.
 from jax.experimental import multihost_utils
 from jax.typing import ArrayLike
 from numpy.typing import NDArray
+
+from flax_extra._runtime import key_value_store as store
+from flax_extra._runtime.watchdog import name_processes, watchdog
 
 T = TypeVar("T")
 Scalar = TypeVar("Scalar", bound=np.generic)
 
 # Python handles no signal during a wait, so a long wait is made of short ones.
-_WAIT_MILLISECONDS = 1000
-_PREEMPTION_KEY = "RECEIVED_PREEMPTION_NOTICE"
+_WAIT_SECONDS = 1.0
+_SAME_CALLS = (
+    "call it on every process, in the same order, with no `if jax.process_index() == 0` around it. "
+    "Checkpoint writers and evaluations need all the processes, and only process 0 prints"
+)
 
 _exchange_numbers = itertools.count()
+_had_pieces: set[int] = set()
 
 
 def gather_bytes(message: bytes) -> list[bytes]:
     """Returns each process's `message`."""
-    n_processes, own = jax.process_count(), jax.process_index()
-    if n_processes == 1:
+    if jax.process_count() == 1:
         return [message]
-    if (client := distributed.global_state.client) is None:
-        raise RuntimeError(
-            f"this run has {n_processes} processes but no coordination service: "
-            "call jax.distributed.initialize() at the start of the script"
-        )
     number = next(_exchange_numbers)
-    keys = [f"flax_extra/{number}/{process}" for process in range(n_processes)]
-    client.key_value_set_bytes(keys[own], message)
-    found = {keys[own]: message}
-    while missing := [key for key in keys if key not in found]:
-        if (value := _wait_for(missing[0], _WAIT_MILLISECONDS)) is not None:
-            found[missing[0]] = value
-            if len(missing) > 1:  # One request for all that have arrived, not one for each.
-                found.update(client.key_value_dir_get_bytes(f"flax_extra/{number}"))
-    if own == 0 and number:  # All have come to this exchange, so all have read the one before.
-        client.key_value_delete(f"flax_extra/{number - 1}")
-    return [found[key] for key in keys]
+    place = _place()
+    letters = _exchanged(f"flax_extra/{number}", place, b"%b\n%b" % (place.encode(), message))
+    if jax.process_index() == 0:
+        _delete_earlier(number, letters)
+
+    messages = []
+    for process, letter in enumerate(letters):
+        their_place, _, their_message = letter.partition(b"\n")
+        if their_place != place.encode():
+            raise RuntimeError(
+                f"process {jax.process_index()} is in {place}, but process {process} is in "
+                f"{their_place.decode()}: {_SAME_CALLS}"
+            )
+        messages.append(their_message)
+    return messages
+
+
+def meet() -> None:
+    """Raises unless every process has come to this same point."""
+    gather_bytes(b"")
+
+
+def waiting_for_devices() -> contextlib.AbstractContextManager[object]:
+    """Marks a wait for a program in which the other processes take part."""
+    if jax.process_count() == 1:
+        return contextlib.nullcontext()
+    return watchdog().watching("a compiled step", missing=None)
 
 
 def gather_rows(rows: NDArray[Scalar], lengths: Sequence[int]) -> list[NDArray[Scalar]]:
@@ -83,7 +100,8 @@ def on_every(action: Callable[[], T]) -> list[T]:
     if jax.process_count() == 1:
         return [action()]
     try:
-        outcome: dict[str, Any] = {"result": action()}
+        with watchdog().watching(_place(), missing=()):
+            outcome: dict[str, Any] = {"result": action()}
     except Exception as error:
         gather_json({"error": describe_error(error)})
         raise
@@ -116,21 +134,56 @@ def error_of_peer(process: int, description: Sequence[str]) -> Exception:
     return error
 
 
-def has_preemption_notice(wait_seconds: float) -> bool:
-    """Whether the SIGTERM handler that `jax.distributed.initialize` installs has run anywhere."""
-    try:
-        return _wait_for(_PREEMPTION_KEY, int(1000 * wait_seconds)) is not None
-    except jax.errors.JaxRuntimeError:  # The script has shut the service down meanwhile.
-        return False
+def _exchanged(folder: str, place: str, letter: bytes) -> list[bytes]:
+    """Posts this process's letter, and waits for all the others."""
+    keys = [f"{folder}/{process}" for process in range(jax.process_count())]
+    own_key = keys[jax.process_index()]
+    store.put(own_key, letter)
+    found = {own_key: letter}
+    missing = [process for process, key in enumerate(keys) if key not in found]
+    with watchdog().watching(place, missing) as wait:
+        while missing:
+            # Read first: a process that posts its letter and then ends is not at fault.
+            has_ended = missing[0] in watchdog().ended()
+            awaited = store.get(keys[missing[0]], _WAIT_SECONDS)
+            if awaited is None:
+                watchdog().raise_if_failed()
+                if has_ended:
+                    raise RuntimeError(
+                        f"{name_processes(missing[:1])} has ended without coming to {place}: "
+                        f"{_SAME_CALLS}"
+                    )
+            else:
+                found[keys[missing[0]]] = awaited
+            if len(missing) > 1:  # One request for all that have arrived, not one for each.
+                found |= store.get_all(folder)
+            missing = [process for process in missing if keys[process] not in found]
+            wait.missing = missing
+    return [found[key] for key in keys]
 
 
-def _wait_for(key: str, milliseconds: int) -> bytes | None:
-    if (client := distributed.global_state.client) is None:
-        return None
-    try:
-        value: bytes = client.blocking_key_value_get_bytes(key, milliseconds)
-    except jax.errors.JaxRuntimeError as error:
-        if "DEADLINE_EXCEEDED" not in str(error):
-            raise
-        return None
-    return value
+def _delete_earlier(number: int, letters: list[bytes]) -> None:
+    """All have come to this exchange, so all have read the one before."""
+    if number > 0:
+        store.delete(f"flax_extra/{number - 1}", with_pieces=number - 1 in _had_pieces)
+    _had_pieces.clear()
+    if any(map(store.has_pieces, letters)):
+        _had_pieces.add(number)
+
+
+def _place() -> str:
+    """Names the library's class or function that the user's code has called, such as a stage."""
+    frame = inspect.currentframe()
+    entry = frame
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("flax_extra.combinator"):  # It only passes the call on.
+            break
+        if module.startswith("flax_extra."):
+            entry = frame
+        elif module != "contextlib":
+            break
+        frame = frame.f_back
+    assert entry is not None
+    owner = entry.f_locals.get("self")
+    return entry.f_code.co_name if owner is None else type(owner).__name__

@@ -1,13 +1,15 @@
 """Makes SIGTERM and Ctrl-C wait for a moment at which the run is whole.
 
-This is the one module that handles those signals, and that ends the process. A loop has a
-`Stopper`. Stages learn of it through `ask` alone.
+This is the one module that handles those signals. A loop has a `Stopper`, which decides when to
+stop and when to exit. Stages learn of it through `ask` alone.
 """
 
+import functools
 import os
 import signal
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,12 +19,14 @@ from typing import NoReturn
 
 import jax
 
+from flax_extra._runtime import key_value_store
 from flax_extra._runtime.interruption import (
     Interrupted,
     interruptible_call,
     is_stop_coming,
 )
-from flax_extra._runtime.processes import gather_json, has_preemption_notice
+from flax_extra._runtime.processes import gather_json
+from flax_extra._runtime.watchdog import exit_now, watchdog
 
 # The exit status of a process that SIGTERM ended.
 _TERMINATED = 128 + signal.SIGTERM
@@ -31,6 +35,11 @@ _GRACE_SECONDS = 10.0
 _FETCH_SECONDS = 0.5
 # JAX looks at the flag that its own SIGTERM handler sets once a second.
 _NOTICE_SECONDS = 1.5
+_NOTICE_KEY = "RECEIVED_PREEMPTION_NOTICE"
+# After SIGTERM, this long is waited for a process that is busy with something else, and this long
+# for one that is taking a step or saving. Schedulers commonly allow 30 seconds.
+_ABSENT_PEER_SECONDS = 20.0
+_WORKING_PEER_SECONDS = 300.0
 
 # A process has one SIGTERM handler. This is the stopper that installed it last.
 _active: "weakref.ref[Stopper] | None" = None
@@ -69,6 +78,8 @@ class Stopper:
         self._stuck_fetch: FrameType | None = None
         self._has_looked_for_notice = False
         self._was_terminated = False
+        if not self._is_alone:
+            _impatience().forget()
 
     @property
     def agreed(self) -> bool:
@@ -98,6 +109,8 @@ class Stopper:
             with _handler(signal.SIGTERM, note, is_ours), self._excusing_workers(is_ours):
                 if is_ours:
                     _active = weakref.ref(self)
+                    if not self._is_alone:
+                        _impatience().listen()
                     self._look_for_earlier_signal()
                 yield
         finally:
@@ -143,7 +156,7 @@ class Stopper:
         """
         self._forget_request()
         if sys.is_finalizing():  # The script has already finished, and no thread can start.
-            _exit_now()
+            exit_now(_TERMINATED)
         threading.Thread(target=_exit_after_main_thread, name="flax_extra SIGTERM").start()
 
     def _forget_request(self) -> None:
@@ -191,7 +204,7 @@ class Stopper:
         self._has_looked_for_notice = True
 
         def look(wait_seconds: float) -> None:
-            if has_preemption_notice(wait_seconds):
+            if _has_notice(wait_seconds):
                 self._request()
 
         look(0.05)
@@ -236,17 +249,74 @@ class _ChildHandler:
                 raise
 
 
+class _Impatience:
+    """Ends a process that keeps waiting for another after SIGTERM, from the watchdog's thread."""
+
+    def __init__(self) -> None:
+        self._signalled_at: float | None = None
+        # Python runs no handler while it waits for the devices, but does write to this pipe.
+        self._reader, self._writer = os.pipe()
+        os.set_blocking(self._reader, False)
+        os.set_blocking(self._writer, False)
+        # A forked worker's signals are not this process's.
+        os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+        watchdog().on_wait = self._on_wait
+
+    def forget(self) -> None:
+        """A script may catch the exit, and start another loop."""
+        self._signals()
+        self._signalled_at = None
+
+    def listen(self) -> None:
+        """Asks Python for word of each signal, unless an event loop has done so."""
+        previous = signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
+        if previous not in (-1, self._writer):
+            signal.set_wakeup_fd(previous)
+
+    def _on_wait(self, seconds: float, is_peer_absent: bool) -> None:
+        now = time.monotonic()
+        if self._signalled_at is None:
+            self._signalled_at = now if self._has_signal() else None
+            return
+        limit = _ABSENT_PEER_SECONDS if is_peer_absent else _WORKING_PEER_SECONDS
+        if min(seconds, now - self._signalled_at) > limit:
+            print(
+                f"Process {jax.process_index()} has waited {limit:.0f} seconds for the others "
+                "since SIGTERM, and exits. The run resumes from its last saved checkpoint.",
+                file=sys.stderr,
+            )
+            exit_now(_TERMINATED)
+
+    def _has_signal(self) -> bool:
+        stopper = active_stopper()
+        if stopper is not None and (stopper.requested or stopper.agreed):
+            return True
+        return signal.SIGTERM in self._signals() or _has_notice(0.05)
+
+    def _signals(self) -> bytes:
+        """Returns the numbers of the signals that have come since the previous call."""
+        try:
+            return os.read(self._reader, 2**16)
+        except BlockingIOError:
+            return b""
+
+
+@functools.cache
+def _impatience() -> _Impatience:
+    return _Impatience()
+
+
+def _has_notice(wait_seconds: float) -> bool:
+    """Whether the SIGTERM handler that `jax.distributed.initialize` installs has run anywhere."""
+    try:
+        return key_value_store.has(_NOTICE_KEY, wait_seconds)
+    except (jax.errors.JaxRuntimeError, ConnectionError):  # The script has shut the service down.
+        return False
+
+
 def _exit_after_main_thread() -> None:
     threading.main_thread().join(_GRACE_SECONDS)
-    _exit_now()
-
-
-def _exit_now() -> None:
-    try:
-        sys.stdout.flush()
-        sys.stderr.flush()
-    finally:
-        os._exit(_TERMINATED)
+    exit_now(_TERMINATED)
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from flax_extra._runtime.compiled import executable
 from flax_extra.sharding import _rules
 from flax_extra.sharding._mesh import resolve
 from flax_extra.sharding._peers import Peers
+from flax_extra.sharding._persistent_cache import compiling_alike
 from flax_extra.typing import Devices, Params, PyTree, Strategy, Variables
 
 S = TypeVar("S")
@@ -95,7 +96,8 @@ class Placement:
         if any(jax.config.values[name] for name in _DEBUGGING_OPTIONS):
             return self.scope()(jitted)
         lowered = self.traced(lambda: (traced or jitted.trace(*args)).lower())
-        return executable(lowered, self.devices)
+        with compiling_alike(self.devices):
+            return executable(lowered, self.devices)
 
     def splits(self, variables: Variables, given: Variables) -> _rules.Splits:
         """Returns the splits that the variables ask for, on this mesh or any other."""

@@ -72,7 +72,7 @@ class Examination:
     def diagnosis(
         self, make_program: MakeProgram, losses: Mapping[int, float], difference: str | None
     ) -> Diagnosis:
-        """`losses` are those of the replay, and `difference` says how that differed from the run."""
+        """`losses` are those of the replay, and `difference` says how the run's differed."""
         self._runner.unload()
         jaxpr, blame, victim = self._follow(make_program)
         phase = self._phase(blame)

@@ -16,7 +16,7 @@ from flax_extra._internal.batch import Batch, arguments
 from flax_extra._internal.checks import whole_number
 from flax_extra._runtime.in_flight import InFlight
 from flax_extra._runtime.memory import explaining_exhaustion
-from flax_extra._runtime.processes import gather_bytes
+from flax_extra._runtime.processes import gather_bytes, meet
 from flax_extra._runtime.stopping import Stopper
 from flax_extra.checkpoint import Reader
 from flax_extra.data import Cursor, Fetched, as_side
@@ -351,6 +351,7 @@ class TrainLoop:
     def _advance(self, due: int) -> Checkpoint | None:
         """Trains up to step `due`. Returns `None` at the end, or exits if asked to stop."""
         stopper = self._stopper
+        meet()  # A stage that only some processes call is found here, before the devices wait.
         if stopper.agreed and self._checkpoints.has_announced_stop:
             stopper.exit()
         with stopper.holding_interrupts(), explaining_exhaustion(no_room(self._donates)):

@@ -219,8 +219,9 @@ class _Replay:
         if failure is None:
             raise _NoReplayError(
                 f"The fault did not recur: the replay from step {start.position.step} could not "
-                f"reproduce it. {difference or ''}Perhaps the data has changed since it was trained on, "
-                "the checkpoint is another than the loop went on from, or the hardware erred."
+                f"reproduce it. {difference or ''}Perhaps the data has changed since it was "
+                "trained on, the checkpoint is another than the loop went on from, or the "
+                "hardware erred."
             )
         return self._examine(failure, losses, difference)
 
