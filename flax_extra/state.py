@@ -78,12 +78,15 @@ class Interval(NamedTuple):
         n_examples: The examples, over all processes. `None` for a step trained before a resume.
         n_terms: The sum of the loss's weights, if it returns `(mean, weight)`.
         data_wait_time: The seconds of `elapsed_time` in which training waited for the data.
+        end_time: `time.monotonic()` at its end. It tells a checkpoint that was kept for later
+            from one that was trained after a rollback.
     """
 
     previous_step: int | None = None
     n_examples: int | None = None
     n_terms: float | None = None
     data_wait_time: float | None = None
+    end_time: float | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """Makes the checkpoints that a loop hands out, with all that a resume needs."""
 
 import copy
+import time
 from typing import TypeVar
 
 from flax_extra._internal.eval_weights import STATISTICS, has_eval_weights, weights_checksum
@@ -68,6 +69,7 @@ class Checkpoints:
             n_examples=runner.n_examples,
             n_terms=runner.tally.n_terms,
             data_wait_time=self.data_wait,
+            end_time=time.monotonic(),
         )
         metrics = self._train_metrics(arrays, weights_norm)
         summary = Checkpoint(
