@@ -31,11 +31,13 @@ def printable(name: str) -> str:
 def short_name(value: object) -> str:
     """Names a function, a module or a stage inside another `repr`: one line, with no address."""
     if isinstance(value, functools.partial):
-        keywords = [f"{name}={short_name(given)}" for name, given in value.keywords.items()]
-        return f"partial({', '.join([*map(short_name, (value.func, *value.args)), *keywords])})"
+        arguments = [short_name(given) for given in (value.func, *value.args)]
+        arguments += [f"{name}={short_name(given)}" for name, given in value.keywords.items()]
+        return f"partial({', '.join(arguments)})"
     if inspect.ismethod(value):
         return f"{type(value.__self__).__name__}.{value.__name__}"
-    if isinstance(name := getattr(value, "__name__", None), str):
+    name = getattr(value, "__name__", None)
+    if isinstance(name, str):
         return name
     text = repr(value)
     if len(text) <= 200 and "\n" not in text and " at 0x" not in text:
@@ -48,7 +50,8 @@ def html_table(header: Sequence[str], rows: Iterable[Sequence[str]], caption: st
     """Returns a table for a notebook, in which every cell stays text."""
 
     def line(tag: str, cells: Sequence[str]) -> str:
-        return f"<tr>{''.join(f'<{tag}>{_escaped(cell)}</{tag}>' for cell in cells)}</tr>"
+        content = "".join(f"<{tag}>{_escaped(cell)}</{tag}>" for cell in cells)
+        return f"<tr>{content}</tr>"
 
     title = f'<caption style="white-space: nowrap">{_escaped(caption)}</caption>' if caption else ""
     body = "".join(line("td", row) for row in rows)

@@ -21,15 +21,17 @@ class SummaryLogger:
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
         """Prints the summary of `checkpoint` and returns it."""
         if is_main_process():
-            lines = [f"Step {checkpoint.step:6d}: {line}\n" for line in _summary(checkpoint)]
-            print("".join(lines), flush=True)
+            n_steps = checkpoint.n_completed_steps
+            timing = f"Ran {n_steps} train steps in {checkpoint.elapsed_time:.2f} seconds"
+            lines = [timing, *_metric_lines(checkpoint)]
+            print("".join(f"Step {checkpoint.step:6d}: {line}\n" for line in lines), flush=True)
         return checkpoint
 
     def __repr__(self) -> str:
         return "SummaryLogger()"
 
 
-def _summary(checkpoint: Checkpoint) -> list[str]:
+def _metric_lines(checkpoint: Checkpoint) -> list[str]:
     rows = [
         (printable(group), printable(name), value)
         for group, values in metrics_of(checkpoint).items()
@@ -37,6 +39,5 @@ def _summary(checkpoint: Checkpoint) -> list[str]:
     ]
     width = max((len(group) + len(name) for group, name, _ in rows), default=0)
     return [
-        f"Ran {checkpoint.n_completed_steps} train steps in {checkpoint.elapsed_time:.2f} seconds",
-        *(f"{group} {name.rjust(width - len(group))} | {value:.8f}" for group, name, value in rows),
+        f"{group} {name.rjust(width - len(group))} | {value:.8f}" for group, name, value in rows
     ]

@@ -144,7 +144,7 @@ class Curves:
                 self._offered.add(metric)
                 if self._wanted is None or metric in self._wanted:
                     chart = self._chart(metric)
-                    self._draw(chart.curves[fold or group], event, training, float(value))
+                    self._add_point(chart.curves[fold or group], event, training, float(value))
                     chart.thin(1)
         if self._offered and not self._charts and is_last(event) and not is_preempted(event):
             warnings.warn(f"nothing was drawn: {self.why_empty()}", stacklevel=3)
@@ -174,8 +174,11 @@ class Curves:
 
     def lines(self, metric: str) -> list[Line]:
         """A copy of the metric's points."""
-        curves = self._charts[metric].curves.items()
-        return [Line(name, c.steps.copy(), c.values.copy()) for name, c in curves if c.steps]
+        return [
+            Line(name, curve.steps.copy(), curve.values.copy())
+            for name, curve in self._charts[metric].curves.items()
+            if curve.steps
+        ]
 
     def why_empty(self) -> str:
         """Explains that there are no points."""
@@ -213,7 +216,9 @@ class Curves:
                         curve.rewind(training.first_step)
         return training
 
-    def _draw(self, curve: _Curve, event: Event, training: Training | None, value: float) -> None:
+    def _add_point(
+        self, curve: _Curve, event: Event, training: Training | None, value: float
+    ) -> None:
         if training is None:
             if not curve.has_every_step:
                 curve.put(event.step, value)

@@ -76,7 +76,8 @@ class LivePlot(Closing):
     def close(self) -> None:
         """Brings the notebook's picture up to date. Later points go to a new picture."""
         self._show()
-        self._display, self._next_drawing = None, -math.inf
+        self._display = None
+        self._next_drawing = -math.inf
 
     def __repr__(self) -> str:
         return f"<LivePlot of {self._curves.metrics()}>"
@@ -89,7 +90,8 @@ class LivePlot(Closing):
         return png.getvalue()
 
     def _repr_html_(self) -> str | None:
-        if (png := self._repr_png_()) is None:
+        png = self._repr_png_()
+        if png is None:
             return None
         source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
         return f'<img alt="Learning curves" src="{source}">'

@@ -61,5 +61,6 @@ class Profiler(Closing):
             folder /= f"process_{jax.process_index()}"
         folder.mkdir(parents=True, exist_ok=True)
         jax.profiler.start_trace(folder)
-        self._has_started = self._is_tracing = True
+        self._has_started = True
+        self._is_tracing = True
         atexit.register(self.close)

@@ -44,7 +44,8 @@ class ProgressBar(Closing):
         # As both `on_step` and a stage, it gets the last step twice.
         if self._bar is None and event.step != self._step and is_main_process():
             self._bar = self._open(event)
-        self._fold, self._step = fold_of(event), event.step
+        self._fold = fold_of(event)
+        self._step = event.step
         if self._bar is not None:
             self._advance(event, groups)
         return event

@@ -6,12 +6,12 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-Summary = dict[str, object]
+SummaryFields = dict[str, object]
 
 _N_BUCKETS = 30
 
 
-def text_summary(text: str) -> Summary:
+def text_summary(text: str) -> SummaryFields:
     """Returns the summary that the text dashboard reads."""
     if not isinstance(text, str):
         raise ValueError(f"text must be a string, but got a {type(text).__name__}: pass str(...)")
@@ -21,7 +21,7 @@ def text_summary(text: str) -> Summary:
     }
 
 
-def image_summary(image: ArrayLike) -> Summary:
+def image_summary(image: ArrayLike) -> SummaryFields:
     """Returns the summary of one image, or of a batch laid out as a grid."""
     try:
         from PIL import Image
@@ -29,7 +29,7 @@ def image_summary(image: ArrayLike) -> Summary:
         message = "SummaryWriter.image needs the package pillow: run `pip install pillow`"
         raise ModuleNotFoundError(message, name="PIL") from None
 
-    pixels = _grid(_as_bytes(_as_batch(np.asarray(image))))
+    pixels = _grid(_as_bytes(_as_images(np.asarray(image))))
     height, width, n_channels = pixels.shape
     png = io.BytesIO()
     Image.fromarray(pixels[..., 0] if n_channels == 1 else pixels).save(png, format="png")
@@ -37,13 +37,14 @@ def image_summary(image: ArrayLike) -> Summary:
     return {"image": {**size, "encoded_image_string": png.getvalue()}}
 
 
-def histogram_summary(array: ArrayLike) -> Summary:
+def histogram_summary(array: ArrayLike) -> SummaryFields:
     """Returns the summary of the finite values, in buckets of one width."""
     values = np.asarray(array, np.float64)
     values = values[np.isfinite(values)]
     if not values.size:
         return {"histo": {}}
-    low, high = values.min(), values.max()
+    low = values.min()
+    high = values.max()
     edges = np.linspace(low, high, 1 + (_N_BUCKETS if high > low else 1))
     moments = {"num": values.size, "sum": values.sum(), "sum_squares": values @ values}
     buckets = {
@@ -53,7 +54,7 @@ def histogram_summary(array: ArrayLike) -> Summary:
     return {"histo": {"min": low, "max": high, **moments, **buckets}}
 
 
-def _as_batch(image: NDArray[np.generic]) -> NDArray[np.generic]:
+def _as_images(image: NDArray[np.generic]) -> NDArray[np.generic]:
     batch = image[..., None] if image.ndim == 2 else image
     batch = batch[None] if batch.ndim == 3 else batch
     if batch.ndim != 4 or batch.shape[-1] not in (1, 3, 4) or not batch.size:

@@ -15,7 +15,12 @@ from flax_extra._runtime.processes import on_first, to_host
 from flax_extra.report._closing import Closing
 from flax_extra.report._event_files import EventFiles, Record, new_record, restart_marks
 from flax_extra.report._events import metrics_of
-from flax_extra.report._summaries import Summary, histogram_summary, image_summary, text_summary
+from flax_extra.report._summaries import (
+    SummaryFields,
+    histogram_summary,
+    image_summary,
+    text_summary,
+)
 from flax_extra.report._training import STEP_TIME_TAG, Training, training_of
 from flax_extra.state import Checkpoint
 from flax_extra.typing import PyTree
@@ -48,7 +53,7 @@ class SummaryWriter(Closing):
 
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
         """Writes the metrics of `checkpoint` and returns it."""
-        scalars: dict[str, Summary] = {
+        scalars: dict[str, SummaryFields] = {
             f"{group}/{name}": {"simple_value": float(value)}
             for group, metrics in metrics_of(checkpoint).items()
             for name, value in metrics.items()
@@ -89,7 +94,11 @@ class SummaryWriter(Closing):
         is_numbers = isinstance(values, list | tuple) and all(map(jnp.isscalar, values))
         found = leaves(np.asarray(values) if is_numbers else values, (tag,))
         arrays = {path_name(path): to_host(array) for path, array in found}
-        self._add(tag, lambda: {n: histogram_summary(a) for n, a in arrays.items()}, checkpoint)
+
+        def summarise() -> dict[str, SummaryFields]:
+            return {name: histogram_summary(array) for name, array in arrays.items()}
+
+        self._add(tag, summarise, checkpoint)
 
     def close(self) -> None:
         """Ends the event file. A later call begins a new one."""
@@ -99,7 +108,10 @@ class SummaryWriter(Closing):
         return f"SummaryWriter({str(self.output_dir)!r})"
 
     def _add(
-        self, tag: str, summarise: Callable[[], dict[str, Summary]], checkpoint: Checkpoint | None
+        self,
+        tag: str,
+        summarise: Callable[[], dict[str, SummaryFields]],
+        checkpoint: Checkpoint | None,
     ) -> None:
         if not isinstance(tag, str) or not tag:
             raise ValueError(f"tag must be a name such as 'samples', but got {short_name(tag)}")
@@ -111,7 +123,7 @@ class SummaryWriter(Closing):
         on_first(lambda: self._write_or_explain(summarise(), checkpoint))
 
     def _write_or_explain(
-        self, summaries: dict[str, Summary], checkpoint: Checkpoint | None
+        self, summaries: dict[str, SummaryFields], checkpoint: Checkpoint | None
     ) -> None:
         step = 0 if checkpoint is None else checkpoint.step
         values = [{"tag": tag, **summary} for tag, summary in summaries.items()]

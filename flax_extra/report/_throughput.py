@@ -27,7 +27,11 @@ class Throughput:
             "data_wait_fraction": interval.data_wait_time,
         }
         taken = checkpoint.metrics.get("train", {})
-        rates = {n: x / seconds for n, x in amounts.items() if x is not None and n not in taken}
+        rates = {
+            name: amount / seconds
+            for name, amount in amounts.items()
+            if amount is not None and name not in taken
+        }
         return checkpoint.with_metrics("train", rates)
 
     def __repr__(self) -> str:
