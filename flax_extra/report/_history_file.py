@@ -92,16 +92,17 @@ class HistoryFile:
             self._earlier_run_id = self._run_id_of(found[0])
 
     def _read(self, source: Path, columns: list[str]) -> Table:
-        # A last line with no line end may be half a row, or a whole one as an editor saves it.
-        if not self._append_marker.exists():
-            try:
-                return Table(read_rows(source, self._format, columns))
-            except ValueError:
-                if not self._run_file.exists():
-                    raise
-        rows = Table(read_rows(source, self._format, columns, whole_lines_only=True))
-        if not rows:  # The first row is never appended, so no kill explains this.
+        """Returns the rows, without the half of one that a kill may have left at the end."""
+        if self._append_marker.exists():
+            return Table(read_rows(source, self._format, columns, whole_lines_only=True))
+        try:
             return Table(read_rows(source, self._format, columns))
+        except ValueError:
+            # A copy that was made during an append may have half a row, and no marker.
+            rows = Table(read_rows(source, self._format, columns, whole_lines_only=True))
+            if not rows or not self._run_id_of(rows[0]):
+                raise
+        self._copy_aside()
         return rows
 
     def _run_id_of(self, first_row: Row) -> str:

@@ -246,6 +246,7 @@ def test_a_last_line_with_no_line_end_counts_if_it_is_whole(path, n_cut, steps):
     path.write_bytes(content[: len(content) - n_cut])
     report(path, [trained(3)])
     assert column(path) == steps
+    assert len(set_aside(path)) == (n_cut > 0)
 
 
 @pytest.mark.slow
