@@ -19,7 +19,6 @@ from flax_extra.report._events import (
 from flax_extra.report._training import Training, Trainings, training_of
 from flax_extra.state import Checkpoint, Progress
 
-# A checkpoint from longer ago than this, and not from a reader, counts as trained again.
 _N_TRAININGS_KEPT = 10_000
 
 

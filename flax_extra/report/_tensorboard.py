@@ -21,7 +21,7 @@ from flax_extra.report._summaries import (
     image_summary,
     text_summary,
 )
-from flax_extra.report._training import STEP_TIME_TAG, Training, training_of
+from flax_extra.report._training import STEP_TIME_TAG, ArrivalOrder, Training, training_of
 from flax_extra.state import Checkpoint
 from flax_extra.typing import PyTree
 
@@ -50,6 +50,7 @@ class SummaryWriter(Closing):
         self.output_dir = local_folder("output_dir", output_dir)
         self._files = EventFiles(self.output_dir)
         self._latest: _LatestStep | None = None
+        self._order = ArrivalOrder()
 
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
         """Writes the metrics of `checkpoint` and returns it."""
@@ -144,7 +145,7 @@ class SummaryWriter(Closing):
     def _records_for(self, checkpoint: Checkpoint, record: Record) -> list[Record]:
         """Returns what to write, so that `record` shows once and hides only what it outdates."""
         step = checkpoint.step
-        training = training_of(checkpoint)
+        training = None if self._order.is_late(checkpoint) else training_of(checkpoint)
         latest = self._latest
         self._latest = _LatestStep(checkpoint.run_id, step, training, [record])
         if latest is not None and latest.run_id == checkpoint.run_id:

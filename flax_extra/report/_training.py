@@ -60,6 +60,21 @@ def _is_from_reader(checkpoint: Checkpoint) -> bool:
     return any(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(checkpoint.model_params))
 
 
+class ArrivalOrder:
+    """Notices a checkpoint that comes after one which its loop made later."""
+
+    def __init__(self) -> None:
+        self._latest_end_time = -math.inf
+
+    def is_late(self, event: Event) -> bool:
+        """Whether the event is such a one. It must be given every event."""
+        interval = event.interval if isinstance(event, Checkpoint) else None
+        if interval is None or interval.end_time is None:
+            return False
+        self._latest_end_time = max(self._latest_end_time, interval.end_time)
+        return interval.end_time < self._latest_end_time
+
+
 class Trainings:
     """What a reporter has seen of one run.
 
@@ -75,12 +90,13 @@ class Trainings:
         self.by_step: OrderedDict[int, Training] = OrderedDict()
         self.last_step = -1
         self._max_checkpoints = max_checkpoints
+        self._order = ArrivalOrder()
         self._first_other_step = math.inf  # Of single steps, and of forgotten checkpoints.
 
     def add(self, event: Event) -> Training | None:
-        """As `training_of`, but a checkpoint that has been here before is a revisit too."""
+        """As `training_of`, but a checkpoint that is late, or has been here, is a revisit too."""
         training = training_of(event)
-        if training is None or self._has_seen(event, training):
+        if self._order.is_late(event) or training is None or self._has_seen(event, training):
             self.last_step = max(self.last_step, event.step)
             return None
         self.last_step = event.step

@@ -66,6 +66,17 @@ def test_it_adds_to_its_step_and_hides_nothing(run, tmp_path, group, same_report
     )
 
 
+def test_a_kept_checkpoint_that_was_never_reported_is_no_rollback(run, tmp_path):
+    points, _ = run
+    history = History()
+    plot = LivePlot("loss")
+    stages = cb.serial(history, plot, SummaryWriter(tmp_path))
+    for point in points[-1], points[0], points[1]:
+        stages(point)
+    assert [row["step"] for row in history.rows] == [1, 4, 10]
+    assert drawn(plot)["train"] == logged(tmp_path)["train/loss"] == [1, 4, 10]
+
+
 @pytest.mark.parametrize("name", ["format_1", "format_2"])
 def test_a_checkpoint_of_an_earlier_release_hides_nothing(tmp_path, name):
     stored = CheckpointFileReader(Path(__file__).parents[1] / "checkpoint" / name).read()
