@@ -62,7 +62,7 @@ if TYPE_CHECKING:
         transform_name_stack,
         user_context,
     )
-    from jax.interpreters.partial_eval import dce_jaxpr  # noqa: TID251
+    from jax.interpreters.partial_eval import dce_jaxpr
 else:
     ClosedJaxpr = _imported("jax.extend.core", "ClosedJaxpr")
     JaxprEqn = _imported("jax.extend.core", "JaxprEqn")

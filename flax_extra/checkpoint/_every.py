@@ -37,7 +37,9 @@ class Every(AbstractContextManager["Every"]):
     """The stage that `every` returns. Entering or closing it enters or closes the stage inside."""
 
     def __init__(self, stage: Stage, steps: int | None, seconds: float | None) -> None:
-        self._stage, self._steps, self._seconds = stage, steps, seconds
+        self._stage = stage
+        self._steps = steps
+        self._seconds = seconds
         self._run = cb.serial(stage)
         spans = {"steps": steps, "seconds": seconds}
         self._spans = ", ".join(f"{unit}={n}" for unit, n in spans.items() if n is not None)
@@ -92,13 +94,16 @@ class Every(AbstractContextManager["Every"]):
 
     def _follow(self, checkpoint: Checkpoint) -> None:
         """Advances the clock, or takes the phase from a run that is new, resumed or rolled back."""
-        now, seen = time.monotonic(), self._seen
+        now = time.monotonic()
+        seen = self._seen
         passed = checkpoint.elapsed_time
         if seen and seen[0] == checkpoint.run_id and seen[1] <= checkpoint.step:
             passed = max(passed, now - self._seen_at)
         else:
-            self._phase, self._inner_state = self._phase_of(checkpoint), {}
-        self._seen, self._seen_at = (checkpoint.run_id, checkpoint.step), now
+            self._phase = self._phase_of(checkpoint)
+            self._inner_state = {}
+        self._seen = (checkpoint.run_id, checkpoint.step)
+        self._seen_at = now
         if self._seconds and self._phase.step not in (None, checkpoint.step):
             clock = on_first(lambda: self._phase.seconds + passed)
             self._phase = replace(self._phase, seconds=clock)

@@ -47,5 +47,6 @@ class Diagnosis:
         return "\n".join([*lines, self.explanation])
 
     def _listed_rows(self) -> str:
-        shown, n_more = self.rows[:_MOST_ROWS_SHOWN], len(self.rows) - _MOST_ROWS_SHOWN
+        shown = self.rows[:_MOST_ROWS_SHOWN]
+        n_more = len(self.rows) - _MOST_ROWS_SHOWN
         return f"{str(shown)[:-1]}, and {n_more} more]" if n_more > 0 else str(shown)

@@ -156,7 +156,8 @@ class Evaluation:
         return list(map(read, inner.outvars))
 
     def _equation(self, eqn: JaxprEqn, operands: list[_Value], context: _Context) -> list[_Value]:
-        name, bodies = eqn.primitive.name, core.bodies(eqn)
+        name = eqn.primitive.name
+        bodies = core.bodies(eqn)
         if name in _IDENTITIES:
             return operands
         if name == "scan":
@@ -172,8 +173,10 @@ class Evaluation:
 
     def _scan(self, eqn: JaxprEqn, operands: list[_Value], context: _Context) -> list[_Value]:
         n_constants, n_carried = core.scan_counts(eqn)
-        constants, rest = operands[:n_constants], operands[n_constants:]
-        carry, order = rest[:n_carried], -1 if eqn.params["reverse"] else 1
+        constants = operands[:n_constants]
+        rest = operands[n_constants:]
+        carry = rest[:n_carried]
+        order = -1 if eqn.params["reverse"] else 1
         outputs: list[list[_Value]] = []
         for index in range(eqn.params["length"])[::order]:
             inside = context._replace(iterations=(*context.iterations, index))
@@ -190,7 +193,8 @@ class Evaluation:
         test, body = core.bodies(eqn)
         first = eqn.params["cond_nconsts"]
         second = first + eqn.params["body_nconsts"]
-        carry, index = operands[second:], 0
+        carry = operands[second:]
+        index = 0
         while (active := self._run(test, [*operands[:first], *carry], context)[0].array).any():
             inside = context._replace(iterations=(*context.iterations, index))
             stepped = self._run(body, [*operands[first:second], *carry], inside)
@@ -270,7 +274,9 @@ def _through_product(eqn: JaxprEqn, left: _Tags, right: _Tags) -> _Tags:
         ordered = tags.transpose(*batched[side], *rest, *summed[side])
         return np.asarray(ordered.min(tuple(range(-len(summed[side]), 0)), initial=_NONE))
 
-    rows, columns, n_batched = least(left, 0), least(right, 1), len(batched[0])
+    rows = least(left, 0)
+    columns = least(right, 1)
+    n_batched = len(batched[0])
     return np.minimum(
         rows.reshape(rows.shape + (1,) * (columns.ndim - n_batched)),
         np.expand_dims(columns, tuple(range(n_batched, rows.ndim))),

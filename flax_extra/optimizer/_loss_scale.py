@@ -192,7 +192,8 @@ def _raise_if_futile(futile_skips: NDArray[np.int32], scale: NDArray[np.float32]
 
 def _check_scale(name: str, scale: float) -> None:
     limits = np.finfo(np.float32)
-    low, high = float(limits.tiny), float(limits.max)
+    low = float(limits.tiny)
+    high = float(limits.max)
     _ranges.check(name, scale, "that is positive and fits float32", lambda x: low <= x <= high)
 
 

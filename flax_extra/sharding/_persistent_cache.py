@@ -15,7 +15,8 @@ from jax.experimental.compilation_cache import compilation_cache
 @contextmanager
 def compiling_alike(devices: Sequence[jax.Device]) -> Iterator[None]:
     """Has every process compile for itself, where the cache would serve only one of them."""
-    is_on = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
+    options = jax.config.values
+    is_on = options["jax_enable_compilation_cache"] and options["jax_compilation_cache_dir"]
     spans_processes = len({device.process_index for device in devices}) > 1
     if not (is_on and spans_processes and devices[0].platform == "cpu"):
         yield

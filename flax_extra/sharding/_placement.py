@@ -122,7 +122,8 @@ class Placement:
             for axis in () if is_optional else itertools.chain(*split):
                 self._add_axis(axis)
         requests = self._requests(variables, given, recorded)
-        shardings, faults = [], []
+        shardings = []
+        faults = []
         if not any(any(split) for split, _ in requests.values()):
             reason = "has logical names, but no nn.logical_axis_rules are in force"
             faults += [f"{name} {reason}" for name in unresolved]
@@ -198,7 +199,8 @@ class Placement:
         leaves = jax.tree.leaves(batch)
         if self.is_single_device and set(map(type, leaves)) == {np.ndarray}:
             return batch  # A compiled function takes NumPy arrays faster than `device_put` does.
-        whole, by_rows = self.replicated, self.by_rows(axis)
+        whole = self.replicated
+        by_rows = self.by_rows(axis)
         if all(getattr(leaf, "sharding", None) is by_rows and leaf.committed for leaf in leaves):
             return batch
 

@@ -86,7 +86,8 @@ def fitted(
     request: Request, shape: tuple[int, ...], sizes: Mapping[str, int]
 ) -> tuple[Split, list[str]]:
     """Returns an annotation without the axes that cannot be used, and the reason for each."""
-    kept, faults = [], []
+    kept = []
+    faults = []
     for axes, length in zip(request.split, shape, strict=True):
         if not request.is_optional:
             faults += [f"names the axis {a!r}, which is not in use" for a in axes if a not in sizes]

@@ -112,7 +112,8 @@ def _few_arrays(tree: PyTree, sharded: bool) -> list[jax.Array]:
 
 
 def _difference(old: PyTree, new: PyTree) -> str:
-    before, after = by_name(old), by_name(new)
+    before = by_name(old)
+    after = by_name(new)
     changes = [f"it adds {name}" for name in after if name not in before]
     changes += [f"it drops {name}" for name in before if name not in after]
     return ", ".join(changes[:3]) or f"{jax.tree.structure(old)} became {jax.tree.structure(new)}"

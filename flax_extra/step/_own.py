@@ -30,7 +30,8 @@ class OwnStep:
     def initial_state(
         self, variables: Variables, inputs: tuple[PyTree, ...] | None, key: jax.Array
     ) -> tuple[TrainState, Frozen]:
-        params, init = variables["params"], self._task.init_optimizer
+        params = variables["params"]
+        init = self._task.init_optimizer
         optimizer_state = () if init is None else init(params)
         return TrainState(params, lasting_state(variables, dict), optimizer_state), Frozen()
 

@@ -13,7 +13,7 @@ from flax_extra.training._loop_state import LoopState
 from flax_extra.training._replay import Replays
 from flax_extra.training._runner import Runner
 from flax_extra.training._settings import Settings
-from flax_extra.training._template import Arrays
+from flax_extra.training._template import RunArrays
 
 Number = TypeVar("Number", int, float)
 
@@ -48,7 +48,7 @@ class Checkpoints:
         self._donates = donates
         self.has_announced_stop = False
 
-    def go_on_from(self, checkpoint: Checkpoint, arrays: Arrays) -> None:
+    def go_on_from(self, checkpoint: Checkpoint, arrays: RunArrays) -> None:
         """Loads `arrays`, which are those of `checkpoint`, into the runner."""
         then = LoopState.of(checkpoint)
         self._runner.load(arrays, checkpoint.step, checkpoint.epoch, then)
@@ -113,7 +113,7 @@ class Checkpoints:
             return then.previous_step
         return self.previous.step
 
-    def _train_metrics(self, arrays: Arrays, weights_norm: float) -> dict[str, float]:
+    def _train_metrics(self, arrays: RunArrays, weights_norm: float) -> dict[str, float]:
         """Returns the metrics in the order in which a logger shows them."""
         runner = self._runner
         means = runner.tally.metrics()
@@ -127,11 +127,11 @@ class Checkpoints:
             metrics.setdefault(name, rate)
         return metrics
 
-    def _snapshot(self) -> tuple[Arrays, float]:
+    def _snapshot(self) -> tuple[RunArrays, float]:
         self._replays.let_go()
         return self._runner.snapshot(copy=not self._donates)
 
-    def _completed(self, summary: Checkpoint, arrays: Arrays, *, is_due: bool) -> Checkpoint:
+    def _completed(self, summary: Checkpoint, arrays: RunArrays, *, is_due: bool) -> Checkpoint:
         """Adds the arrays, and the positions of the data and of the loop."""
         assert summary.interval is not None
         runner = self._runner

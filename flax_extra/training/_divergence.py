@@ -108,7 +108,8 @@ class Watch:
 
     def see(self, records: Records) -> None:
         # This is `has_bad_loss`, less the call: with `on_step` it runs at nearly every step.
-        losses, skipped = records.column(LOSS), records.skipped
+        losses = records.column(LOSS)
+        skipped = records.skipped
         bad_loss = ~np.isfinite(losses) & (records.weights[:, 0] != 0)
         if not (bad_loss | skipped | ~records.params_are_finite).any():
             self.n_skips = 0

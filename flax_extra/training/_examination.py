@@ -27,7 +27,7 @@ from flax_extra.training._divergence import Fault, has_bad_loss
 from flax_extra.training._program import Program
 from flax_extra.training._records import Records
 from flax_extra.training._runner import Runner
-from flax_extra.training._template import Arrays, Template
+from flax_extra.training._template import RunArrays, Template
 
 MakeProgram = Callable[[Placement], Program]
 
@@ -55,7 +55,7 @@ class Examination:
         runner: Runner,
         template: Template,
         step: int,
-        before: Arrays,
+        before: RunArrays,
         batch: Batch,
     ) -> None:
         self._fault = fault
@@ -89,15 +89,17 @@ class Examination:
 
     def _try(self, batch: Batch) -> Records:
         """Runs the loop's own compiled step, from the state before the fault."""
-        runner, put = self._runner, self._template.placement.put_copy
+        runner = self._runner
+        put = self._template.placement.put_copy
         runner.unload()
         state = jax.tree.map(put, self._before.state, self._template.shardings.state)
-        runner.load(Arrays(state, self._frozen), self._step - 1)
+        runner.load(RunArrays(state, self._frozen), self._step - 1)
         return runner.try_step(batch)
 
     def _follow(self, make_program: MakeProgram) -> tuple[Jaxpr, Blame | None, str | None]:
         """Returns the step's jaxpr, the cause, and the array of the new state that it spoiled."""
-        placement, (state, frozen) = self._template.placement, self._before
+        placement = self._template.placement
+        state, frozen = self._before
         program = make_program(VmappedPlacement(placement))
         clock = program.clock(self._step - 1)
         shapes = self._template.shapes
@@ -177,7 +179,8 @@ class Examination:
     def _signs_of_large_steps(self, losses: Mapping[int, float]) -> Iterator[str]:
         signs = []
         earlier = {n: x for n, x in losses.items() if n < self._step and math.isfinite(x)}
-        first, last = min(earlier, default=0), max(earlier, default=0)
+        first = min(earlier, default=0)
+        last = max(earlier, default=0)
         if earlier and earlier[last] > _GROWTH * max(abs(earlier[first]), 1):
             signs.append(
                 f"the loss had grown from {earlier[first]:.4g} at step {first} to "

@@ -40,8 +40,8 @@ from flax_extra.training._program import Program
 from flax_extra.training._replay import Replays
 from flax_extra.training._runner import Dispatch, OnStep, Runner
 from flax_extra.training._settings import Settings
-from flax_extra.training._start import Source, Starter, look_up
-from flax_extra.training._template import Arrays
+from flax_extra.training._start import Source, Starter, find_source
+from flax_extra.training._template import RunArrays
 from flax_extra.typing import Devices, Init, PyTree, Strategy, Variables
 
 _LONG_FETCH_SECONDS = 0.2
@@ -147,7 +147,7 @@ class TrainLoop:
         else:
             step = OwnStep(task, placement)
         with self._stopper.catching_termination():
-            source = look_up(init, self._announce)
+            source = find_source(init, self._announce)
             inputs = self._open_data(source, input_sample, skip=skip_on_resume)
             make_starter = functools.partial(
                 Starter, step=step, placement=placement, streams=streams, key=key, inputs=inputs
@@ -192,7 +192,8 @@ class TrainLoop:
             self._announce(model_summary(params, time.perf_counter() - started))
 
     def __repr__(self) -> str:
-        devices, strategy = len(self._placement.devices), self._placement.layout.strategy
+        devices = len(self._placement.devices)
+        strategy = self._placement.layout.strategy
         return f"TrainLoop(step={self.step}, n_steps={self.n_steps}, {devices=}, {strategy=})"
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -309,7 +310,7 @@ class TrainLoop:
             return self._placement.put(arguments(as_side(input_sample)))
         return None if first is None else self._placement.put_batch(first.batch).inputs
 
-    def _start(self, resumed: Checkpoint | None, arrays: Arrays) -> None:
+    def _start(self, resumed: Checkpoint | None, arrays: RunArrays) -> None:
         checkpoint = resumed or Checkpoint(0)
         self._is_resuming = resumed is not None
         run_id = checkpoint.run_id or gather_bytes(uuid.uuid4().hex.encode())[0].decode()

@@ -10,9 +10,11 @@ from flax_extra.typing import Params
 def model_summary(params: Params, seconds: float) -> str:
     """The size is in units of 1024, cut off after one decimal."""
     leaves = jax.tree.leaves(params)
-    size, unit = float(sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)), 0
+    size = float(sum(leaf.size * leaf.dtype.itemsize for leaf in leaves))
+    unit = 0
     while size >= 1024:
-        size, unit = size / 1024, unit + 1
+        size = size / 1024
+        unit = unit + 1
     return (
         f"Total model initialization time is {seconds:.2f} seconds.\n"
         f"Total number of trainable weights: {sum(leaf.size for leaf in leaves)} "

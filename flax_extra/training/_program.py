@@ -68,11 +68,11 @@ class Program:
         *,
         may_pack: bool = False,
     ) -> None:
-        self._step, self._template, self._placement = step, template, template.placement
-        self._key_impl, self._key_bits = (
-            jax.random.key_impl(key),
-            np.array(jax.random.key_data(key)),
-        )
+        self._step = step
+        self._template = template
+        self._placement = template.placement
+        self._key_impl = jax.random.key_impl(key)
+        self._key_bits = np.array(jax.random.key_data(key))
         self._capacity = capacity
         self._shardings: Leaves = jax.tree.leaves(template.shardings.state)
         shapes = jax.tree.leaves(template.shapes.state)

@@ -19,7 +19,7 @@ from flax_extra.training._divergence import Diagnose, Fault
 from flax_extra.training._examination import Examination, MakeProgram, has_failed
 from flax_extra.training._runner import Runner
 from flax_extra.training._start import Source, Starter
-from flax_extra.training._template import Arrays, Template
+from flax_extra.training._template import RunArrays, Template
 from flax_extra.typing import PyTree
 
 _ARRAY_FIELDS = ("model_params", "model_state", "optimizer_state")
@@ -55,9 +55,9 @@ class _Start(NamedTuple):
 
     position: Checkpoint
     held: _Held
-    build: Callable[[PyTree], Arrays]
+    build: Callable[[PyTree], RunArrays]
 
-    def arrays(self) -> Arrays:
+    def arrays(self) -> RunArrays:
         step = self.position.step
         try:
             tree = self.held.get()
@@ -101,7 +101,8 @@ class Replays:
     ) -> None:
         """Notes how to build the run's first arrays again, with the script's `changes` to them."""
         target, checkpoint, stored = source
-        init, template = target if callable(target) else None, self._template
+        init = target if callable(target) else None
+        template = self._template
         step = 0 if checkpoint is None else checkpoint.step
         position = Checkpoint(step, data_state=self._cursor.data_state())
         if checkpoint is not None and stored is None:
@@ -152,7 +153,7 @@ class _Failure(NamedTuple):
     """The step that failed in a replay, with the state before it on the host."""
 
     step: int
-    before: Arrays
+    before: RunArrays
     batch: Batch
 
 
@@ -180,7 +181,8 @@ class _Replay:
         return type(None), ()
 
     def __call__(self, checkpoint: Checkpoint | None) -> Diagnosis:
-        start, fault = self._start, self._fault
+        start = self._start
+        fault = self._fault
         if checkpoint is not None:
             if checkpoint.step >= fault.suspects[-1]:
                 raise ValueError(
@@ -229,10 +231,12 @@ class _Replay:
         self, start: _Start, losses: dict[int, float], checksums: list[int]
     ) -> _Failure | None:
         """Replays as far as the first suspect that fails, and notes each step's loss and batch."""
-        runner, fault = self._runner, self._fault
+        runner = self._runner
+        fault = self._fault
         runner.load(start.arrays(), start.position.step)
         for step in range(start.position.step + 1, fault.suspects.stop):
-            batch, before = self._take(step), None
+            batch = self._take(step)
+            before = None
             checksums.append(_checksum(batch))
             if step in fault.suspects:
                 if fault.stuck_scale is not None:  # A larger one may overflow for no deeper reason.
@@ -252,7 +256,8 @@ class _Replay:
 
     def _difference(self, losses: Mapping[int, float]) -> str | None:
         """Compares the last loss before the fault, which depends on all that came before it."""
-        step, then = self._fault.step - 1, self._fault.loss_before
+        step = self._fault.step - 1
+        then = self._fault.loss_before
         if then is None or (now := losses.get(step)) is None:
             return None
         if np.isclose(now, then, rtol=_LOSS_TOLERANCE, atol=0, equal_nan=True):
@@ -262,7 +267,7 @@ class _Replay:
             f"run's was {then:.6g}. "
         )
 
-    def _with_scale(self, arrays: Arrays, scale: float) -> Arrays:
+    def _with_scale(self, arrays: RunArrays, scale: float) -> RunArrays:
         state = arrays.state.optimizer_state
         index = [leaf is state.scale for leaf in jax.tree.leaves(state)].index(True)
         return self._template.with_optimizer_leaves(arrays, {index: scale})

@@ -21,7 +21,7 @@ from flax_extra.training._divergence import Diagnose, DivergenceError, Fault, Wa
 from flax_extra.training._loop_state import LoopState
 from flax_extra.training._program import CompiledStep, Program
 from flax_extra.training._records import Records, Tally
-from flax_extra.training._template import Arrays, Template
+from flax_extra.training._template import RunArrays, Template
 from flax_extra.typing import PyTree
 
 # The compiled step of a dispatch, and the epoch of each of its batches.
@@ -56,23 +56,27 @@ class Runner:
         *,
         lends_arrays: bool,
     ) -> None:
-        self._shapes, self._replay = template.shapes, replay
+        self._shapes = template.shapes
+        self._replay = replay
         self._program = Program(step, template, key, capacity, may_pack=not lends_arrays)
-        self._placement, self._capacity = template.placement, capacity
+        self._placement = template.placement
+        self._capacity = capacity
         self._max_skips = step.max_skips
         self._steps: dict[Hashable, CompiledStep] = {}  # By keys that are quick to make.
-        self._in_flight, self._on_step = in_flight, on_step
+        self._in_flight = in_flight
+        self._on_step = on_step
         # Processes must notice a fault at the same step, so they cannot go by their clocks.
         self._read_seconds = _READ_SECONDS if on_step is None and jax.process_count() == 1 else 0.0
         self._next_read = 0.0
 
     def load(
-        self, arrays: Arrays, step: int, epoch: int = 0, then: LoopState | None = None
+        self, arrays: RunArrays, step: int, epoch: int = 0, then: LoopState | None = None
     ) -> None:
         """Goes on from these arrays, which the next step consumes."""
         then = then or LoopState()
         self._in_flight.drained()
-        self._leaves, self.frozen = self._program.leaves_of(arrays.state), arrays.frozen
+        self._leaves = self._program.leaves_of(arrays.state)
+        self.frozen = arrays.frozen
         self._frozen_leaves = jax.tree.leaves(arrays.frozen)
         self._clock = self._program.clock(step)
         self._unread: list[tuple[jax.Array, Dispatch]] = []
@@ -99,9 +103,9 @@ class Runner:
         self.interval_start = self.step
 
     @property
-    def arrays(self) -> Arrays:
+    def arrays(self) -> RunArrays:
         """The live arrays, which the next step consumes."""
-        return Arrays(self._program.state_of(self._leaves), self.frozen)
+        return RunArrays(self._program.state_of(self._leaves), self.frozen)
 
     def train_one(self, batch: Batch, epoch: int) -> None:
         """Dispatches one step. On a tiny model, each Python call in here shows in its speed."""
@@ -161,7 +165,7 @@ class Runner:
         self._unread += self._in_flight.drained()
         self._read()
 
-    def snapshot(self, *, copy: bool) -> tuple[Arrays, float]:
+    def snapshot(self, *, copy: bool) -> tuple[RunArrays, float]:
         """Returns the arrays, or a copy of them, and the norm of the weights."""
         snapshot = jax.block_until_ready(self._program.snapshot(self._leaves, copy=copy))
         if not (is_sound := np.asarray(snapshot.is_sound)).all():
@@ -173,7 +177,7 @@ class Runner:
         if self._placement.layout.strategy == "pmap":
             _check_devices_agree(snapshot.weights_norm)
         state = snapshot.copy or self._program.state_of(self._leaves)
-        return Arrays(state, self.frozen), float(snapshot.weights_norm)
+        return RunArrays(state, self.frozen), float(snapshot.weights_norm)
 
     def _work_of(self, batch: Batch) -> PyTree:
         return self._placement.put_batch(batch) if self._capacity == 1 else self._stacked((batch,))
@@ -202,7 +206,8 @@ class Runner:
             self._read()
 
     def _read(self) -> None:
-        unread, self._unread = self._unread, []
+        unread = self._unread
+        self._unread = []
         for _, alike in itertools.groupby(unread, key=lambda done: id(done[1][0])):
             self._take_in(list(alike))
         # One at a time, so that a callback that raises neither loses nor repeats a step.
@@ -217,7 +222,8 @@ class Runner:
         if self._capacity > 1:  # A short dispatch leaves the rest of its rows empty.
             rows = [part[: len(some)] for part, (_, (_, some)) in zip(rows, done, strict=True)]
         records = Records.of(self._last_read + 1, step.columns, np.concatenate(rows, dtype=float))
-        self._last_read, self.epoch = self._last_read + len(epochs), epochs[-1]
+        self._last_read = self._last_read + len(epochs)
+        self.epoch = epochs[-1]
         self.n_examples += step.n_rows * len(epochs)
         self.tally.add(records)
         self.watch.see(records)
@@ -264,7 +270,8 @@ class Runner:
     def _spare(self) -> Self:
         """Returns a runner with the same compiled steps, which reports to nobody."""
         spare = copy.copy(self)
-        spare._in_flight, spare._on_step = InFlight(), None
+        spare._in_flight = InFlight()
+        spare._on_step = None
         del spare._replay  # It leads to the loop's later checkpoints, which an error must not keep.
         return spare
 

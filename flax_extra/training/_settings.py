@@ -10,7 +10,7 @@ from flax_extra.step import StepTask, TrainTask
 from flax_extra.training._hyperparameters import Hyperparameters
 from flax_extra.training._loop_state import LoopState
 from flax_extra.training._start import Source, Starter
-from flax_extra.training._template import Arrays
+from flax_extra.training._template import RunArrays
 
 
 class Settings:
@@ -33,12 +33,13 @@ class Settings:
         self.loop_state = LoopState(bits, values, splits=starter.splits or None)
 
     def changes(
-        self, source: Source, arrays: Arrays, announce: Callable[[str], None]
+        self, source: Source, arrays: RunArrays, announce: Callable[[str], None]
     ) -> dict[int, object]:
         """Announces what has changed, and returns new values for the optimizer's leaves."""
         if source.checkpoint is None:
             return {}
-        then, now = LoopState.of(source.checkpoint), self.loop_state
+        then = LoopState.of(source.checkpoint)
+        now = self.loop_state
         if then.key not in (None, now.key):
             announce(
                 "The run was started with another random key: from here on, dropout and other "

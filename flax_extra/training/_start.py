@@ -15,7 +15,7 @@ from flax_extra.random import into_collection
 from flax_extra.sharding import Placement, Splits, recorded_splits
 from flax_extra.state import Checkpoint
 from flax_extra.step import Streams, TaskStep, explained, init_for_training, strongly_typed
-from flax_extra.training._template import Arrays, Template
+from flax_extra.training._template import RunArrays, Template
 from flax_extra.typing import Init, PyTree, Variables
 
 
@@ -32,7 +32,7 @@ class Source(NamedTuple):
     checkpoint: Checkpoint | None = None
     stored: Stored | None = None
 
-    def sharing(self, arrays: Arrays) -> "Source":
+    def sharing(self, arrays: RunArrays) -> "Source":
         """Returns this source with the loop's frozen arrays, so that keeping it costs no copy."""
         if not (isinstance(self.target, Mapping) and arrays.frozen.leaves):
             return self
@@ -40,7 +40,7 @@ class Source(NamedTuple):
         return self._replace(target={**self.target, "params": params})
 
 
-def look_up(
+def find_source(
     init: Init | Variables | Checkpoint | Reader, announce: Callable[[str], None]
 ) -> Source:
     """Finds the checkpoint to resume from, if there is one."""
@@ -77,14 +77,19 @@ class Starter:
         key: jax.Array,
         inputs: tuple[PyTree, ...] | None,
     ) -> None:
-        self._source, self._step, self._placement = source, step, placement
-        self._streams, self._key, self._inputs = streams, placement.put(key), inputs
+        self._source = source
+        self._step = step
+        self._placement = placement
+        self._streams = streams
+        self._key = placement.put(key)
+        self._inputs = inputs
         target = source.target
         recorded: Splits = {}
         if source.checkpoint is not None and (
             target is None or (callable(target) and inputs is None)
         ):
-            target, recorded = source.checkpoint.variables, recorded_splits(source.checkpoint)
+            target = source.checkpoint.variables
+            recorded = recorded_splits(source.checkpoint)
         self._init = init_for_training(target) if callable(target) else None
         self._given: Variables = {} if target is None or callable(target) else target
         self._build = jax.jit(self._initial_arrays, inline=True)  # It keeps the trace for later.
@@ -100,7 +105,7 @@ class Starter:
         self.splits = {**recorded, **placement.splits(self._annotated, placed)}
         step.review(shapes.state)
 
-    def arrays(self) -> Arrays:
+    def arrays(self) -> RunArrays:
         """Returns the arrays for the first step, in buffers that it may consume."""
         _, checkpoint, stored = self._source
         if checkpoint is None:
@@ -123,10 +128,10 @@ class Starter:
         leaves: list[jax.Array] = self._run(pick, self._placement.replicated, self._key)
         return leaves
 
-    def _fresh(self) -> Arrays:
+    def _fresh(self) -> RunArrays:
         shardings = self.template.shardings
         if self._init is not None:
-            arrays: Arrays = self._run(
+            arrays: RunArrays = self._run(
                 lambda key, inputs: self._build({}, key, inputs), shardings, self._key, self._inputs
             )
             return arrays
@@ -138,7 +143,7 @@ class Starter:
         state, frozen = placed = self.template.placed(self._given, None, self._placement.put_copy)
         wanted = shardings.state.optimizer_state
         built = self._run(optimizer_state, wanted, placed.variables, self._key)
-        return Arrays(state._replace(optimizer_state=built), frozen)
+        return RunArrays(state._replace(optimizer_state=built), frozen)
 
     def _run(self, function: Callable[..., PyTree], shardings: PyTree, *args: PyTree) -> PyTree:
         def initialise(*args: PyTree) -> PyTree:
@@ -149,7 +154,7 @@ class Starter:
 
     def _initial_arrays(
         self, variables: Variables, key: jax.Array, inputs: tuple[PyTree, ...] | None
-    ) -> Arrays:
+    ) -> RunArrays:
         if (init := self._init) is not None:
             rngs = into_collection(jax.random.fold_in(key, 0), self._streams.for_init)
             with (
@@ -162,8 +167,8 @@ class Starter:
         self._annotated: Variables = _abstract(variables)
         variables = unboxed(variables, PendingPartitioned)
         with explained("apply"):
-            arrays = Arrays(*self._step.initial_state(variables, inputs, key))
-        copies: Arrays = jax.tree.map(_own_copy, arrays)
+            arrays = RunArrays(*self._step.initial_state(variables, inputs, key))
+        copies: RunArrays = jax.tree.map(_own_copy, arrays)
         return copies
 
 

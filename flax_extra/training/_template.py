@@ -22,7 +22,7 @@ from flax_extra.typing import PyTree, Variables
 Put = Callable[[jax.Array, Sharding], jax.Array]
 
 
-class Arrays(NamedTuple):
+class RunArrays(NamedTuple):
     """All that a run holds on the devices: what each step replaces, and what stays."""
 
     state: TrainState
@@ -38,18 +38,18 @@ class Arrays(NamedTuple):
 
 
 class Template(NamedTuple):
-    """`Arrays` whose leaves are `jax.ShapeDtypeStruct`s with shardings."""
+    """`RunArrays` whose leaves are `jax.ShapeDtypeStruct`s with shardings."""
 
-    shapes: Arrays
+    shapes: RunArrays
     placement: Placement
 
     @classmethod
-    def of(cls, shapes: Arrays, placement: Placement, shardings_of_variables: Variables) -> Self:
+    def of(cls, shapes: RunArrays, placement: Placement, shardings_of_variables: Variables) -> Self:
         """Gives each variable its sharding, and the optimizer's state those that follow."""
         state, frozen = shapes
         by_path = by_name(shardings_of_variables)
         params = _picked(state.params, by_path, "params/")
-        shardings = Arrays(
+        shardings = RunArrays(
             TrainState(
                 params,
                 _picked(state.model_state, by_path, ""),
@@ -64,8 +64,8 @@ class Template(NamedTuple):
         return cls(jax.tree.map(described, shapes, shardings), placement)
 
     @property
-    def shardings(self) -> Arrays:
-        shardings: Arrays = jax.tree.map(lambda leaf: leaf.sharding, self.shapes)
+    def shardings(self) -> RunArrays:
+        shardings: RunArrays = jax.tree.map(lambda leaf: leaf.sharding, self.shapes)
         return shardings
 
     def to_fit(self, checkpoint: Checkpoint) -> Checkpoint:
@@ -77,7 +77,7 @@ class Template(NamedTuple):
             return shapes.replace(optimizer_state=with_statistics(shapes.optimizer_state, None))
         return shapes
 
-    def adopted(self, checkpoint: Checkpoint, put: Put) -> Arrays:
+    def adopted(self, checkpoint: Checkpoint, put: Put) -> RunArrays:
         """Places a checkpoint's arrays, once they have proved to fit the task."""
         fitted = conform(checkpoint, self.to_fit(checkpoint))
         return self.placed(fitted.variables, self._optimizer_state_for(fitted), put)
@@ -113,7 +113,7 @@ class Template(NamedTuple):
                 "stages, start a new run in another folder, with target=reader.variables()"
             )
 
-    def placed(self, variables: Variables, optimizer_state: PyTree, put: Put) -> Arrays:
+    def placed(self, variables: Variables, optimizer_state: PyTree, put: Put) -> RunArrays:
         """Puts arrays on the devices. `put` places those that the next step will consume."""
         named = by_name(variables)
         state, frozen = self.shapes
@@ -131,11 +131,11 @@ class Template(NamedTuple):
         if optimizer_state is not None:
             optimizer_state = jax.tree.map(consumed, optimizer_state, state.optimizer_state)
         leaves = jax.tree.map(kept, _picked(frozen.leaves, named, "params/"), frozen.leaves)
-        return Arrays(
+        return RunArrays(
             TrainState(params, others, optimizer_state), dataclasses.replace(frozen, leaves=leaves)
         )
 
-    def with_optimizer_leaves(self, arrays: Arrays, values: Mapping[int, object]) -> Arrays:
+    def with_optimizer_leaves(self, arrays: RunArrays, values: Mapping[int, object]) -> RunArrays:
         """Returns `arrays` with the optimizer state's leaves at some indices replaced."""
         flat, structure = jax.tree.flatten(arrays.state.optimizer_state)
         for index, value in values.items():
