@@ -86,26 +86,26 @@ def to_json(value: object, at: Location, arrays: Arrays | None = None) -> Json:
     raise _unstorable(at, f"a {type(value).__name__}")
 
 
-def from_json(value: Json, load: Callable[[Reference], object] = lambda found: found) -> PyTree:
+def from_json(value: Json, resolve: Callable[[Reference], object] = lambda found: found) -> PyTree:
     """Undoes `to_json`.
 
     Args:
         value: What `to_json` returned.
-        load: Gives an array that is stored outside, or its `jax.ShapeDtypeStruct`. By default
+        resolve: Gives an array that is stored outside, or its `jax.ShapeDtypeStruct`. By default
             the `Reference` takes its place.
     """
     if isinstance(value, list):
-        return [from_json(item, load) for item in value]
+        return [from_json(item, resolve) for item in value]
     if not isinstance(value, dict):
         return value
-    parts = {key: from_json(item, load) for key, item in value.items()}
+    parts = {key: from_json(item, resolve) for key, item in value.items()}
     match parts.get(_TYPE):
         case None:
             return parts
         case "array":
             shape, dtype = tuple(parts["shape"]), np.dtype(parts["dtype"])
             if "at" in parts:
-                return load(Reference(tuple(parts["at"]), shape, dtype))
+                return resolve(Reference(tuple(parts["at"]), shape, dtype))
             return np.ndarray(shape, dtype, bytearray(base64.b64decode(parts["base64"])))
         case "key":
             return _as_key(parts["data"], parts["impl"])

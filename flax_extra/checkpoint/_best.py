@@ -11,7 +11,7 @@ from flax_extra._internal.checks import whole_number
 from flax_extra._internal.files import local_folder
 from flax_extra._runtime.processes import on_every, on_first
 from flax_extra.checkpoint import _commit, _folder, _format, _retention
-from flax_extra.checkpoint._save import discard, explaining_failure
+from flax_extra.checkpoint._save import explaining_failure
 from flax_extra.checkpoint._writer import Writer
 from flax_extra.state import Checkpoint
 
@@ -148,9 +148,9 @@ class BestWriter(Writer):
                 with explaining_failure(self.output_dir, step):
                     _commit.copy_files(source, folder)
             except OSError:
-                discard(folder)
+                _commit.abandon(folder)
                 raise
-        self._publish(folder, displaced)
+        self._publish(folder, displaced, None)
 
 
 class LowestCheckpointFileWriter(BestWriter):

@@ -13,6 +13,10 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+from flax_extra._internal.files import flush
+from flax_extra.checkpoint import _integrity
+from flax_extra.checkpoint._integrity import Checksums
+
 _MARKER = ".partial-"
 
 
@@ -27,14 +31,33 @@ def begin(folder: Path) -> None:
     folder.mkdir()
 
 
-def commit(folder: Path) -> None:
+def commit(folder: Path, checksums: Checksums | None = None) -> None:
     """Shows a folder to readers, at once and for good. Its files must have been flushed."""
+    if checksums is not None:
+        _integrity.write_checksums(folder, checksums)
     for path in (*filter(Path.is_dir, folder.rglob("*")), folder, folder.parent):
         _flush_folder(path)
     _marker(folder).unlink()
     _flush_folder(folder.parent)
     with contextlib.suppress(PermissionError):  # The folder above the run's may not be ours.
         _flush_folder(folder.parent.parent)
+
+
+def abandon(folder: Path) -> None:
+    """Removes what a failed save has written, unless it was committed."""
+    with contextlib.suppress(OSError):  # The failure of the save is the one to report.
+        if _marker(folder).is_file():
+            remove(folder)
+
+
+def is_begun(folder: Path) -> bool:
+    """Tells whether this host sees that a folder is being written."""
+    return is_visible(_marker(folder))
+
+
+def is_visible(file: Path) -> bool:
+    """Tells whether a file is there. NFS may deny a new name until its folder is listed."""
+    return file.exists() or any(entry.name == file.name for entry in _entries(file.parent))
 
 
 def remove(folder: Path) -> None:
@@ -99,15 +122,6 @@ def clear(parent: Path, pattern: str) -> None:
     for entry in _markers(parent):
         if entry.is_dir():  # Format 1 was staged in folders of such names.
             shutil.rmtree(entry.path, ignore_errors=True)
-
-
-def flush(path: Path) -> None:
-    """Makes a file outlast a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _flush_folder(folder: Path) -> None:

@@ -39,8 +39,8 @@ class Criterion(NamedTuple):
         if not all(isinstance(name, str) and name for name in names):
             raise ValueError(f"group and metric must be names, but got {names[0]!r}, {names[1]!r}")
         safe = tuple(re.sub("[^a-z0-9_]", "_", name.lower())[:40] for name in names)
-        digest = () if safe == names else (hashlib.sha256(ascii(names).encode()).hexdigest()[:12],)
-        return root / "-".join((self.mode, *safe, *digest))
+        suffix = () if safe == names else (hashlib.sha256(ascii(names).encode()).hexdigest()[:12],)
+        return root / "-".join((self.mode, *safe, *suffix))
 
 
 def steps(series: Path) -> list[Path]:

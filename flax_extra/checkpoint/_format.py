@@ -31,7 +31,7 @@ _STATE_FIELDS = ("data_state", "stage_state", "loop_state", "params_checksum")
 _VERSION = re.compile(rb'\s*\{\s*"format"\s*:\s*(\d{1,9})')
 
 
-def encode(checkpoint: Checkpoint, arrays: Arrays) -> dict[str, Json]:
+def to_document(checkpoint: Checkpoint, arrays: Arrays) -> dict[str, Json]:
     """Returns the content of checkpoint.json, and adds the arrays that it refers to to `arrays`."""
     document: dict[str, Json] = {
         "format": FORMAT,
@@ -49,7 +49,7 @@ def encode(checkpoint: Checkpoint, arrays: Arrays) -> dict[str, Json]:
     return document
 
 
-def serialize(document: dict[str, Json], bases: Mapping[Location, str]) -> bytes:
+def to_bytes(document: dict[str, Json], bases: Mapping[Location, str]) -> bytes:
     """Returns the bytes of checkpoint.json, given the base that holds each frozen array."""
     by_base: dict[str, list[list[str]]] = {}
     for at, name in sorted(bases.items()):
@@ -103,7 +103,7 @@ class StoredStep:
         """Returns the checkpoint, with a `jax.ShapeDtypeStruct` for each array not yet read."""
         return self._decode(lambda found: jax.ShapeDtypeStruct(found.shape, found.dtype))
 
-    def load(self, template: Checkpoint | None = None) -> tuple[Checkpoint, Arrays]:
+    def read(self, template: Checkpoint | None = None) -> tuple[Checkpoint, Arrays]:
         """Returns the checkpoint and its arrays: in the template's shardings, or on the host."""
         references: list[Reference] = []
 
@@ -134,10 +134,12 @@ class StoredStep:
             if isinstance(leaf, Reference)
         }
 
-    def _decode(self, load: Callable[[Reference], object]) -> Checkpoint:
+    def _decode(self, resolve: Callable[[Reference], object]) -> Checkpoint:
         document = self._document
         with _reporting_damage(self.folder), _decoding():
-            fields = {key: from_json(document[key], load) for key in (*_STATE_FIELDS, *TREE_FIELDS)}
+            fields = {
+                key: from_json(document[key], resolve) for key in (*_STATE_FIELDS, *TREE_FIELDS)
+            }
             return self.summary.replace(**fields, frozen_paths=frozenset(document["frozen"]))
 
 

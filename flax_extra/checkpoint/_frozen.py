@@ -58,9 +58,10 @@ def look_up(root: Path, arrays: Arrays) -> dict[Location, str]:
     return {at: first for at, first, *others in answers if first and set(others) <= {first}}
 
 
-def base_name(share: _shards.Share) -> str:
+def base_name(arrays: Arrays) -> str:
     """Returns the name of the base that holds these arrays. All processes must call it."""
-    return f"frozen-{sum(on_every(lambda: _shards.digest(share))) % 2**128:032x}"
+    total = sum(on_every(lambda: _shards.content_hash(arrays)))
+    return f"frozen-{total % 2**128:032x}"
 
 
 def is_intact(base: Path) -> bool:

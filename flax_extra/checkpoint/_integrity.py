@@ -8,11 +8,15 @@ import contextlib
 import json
 import stat
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
+from typing import TypeAlias
 
+from flax_extra._internal.files import flush
 from flax_extra._internal.json_values import Json
-from flax_extra.checkpoint import _commit
+
+Checksums: TypeAlias = dict[str, str]
+"""The CRC-32 of each file, by its path from the step's folder or the base's."""
 
 CHECKSUMS = "checksums.json"
 
@@ -32,22 +36,22 @@ class Damage(Exception):
     """What is wrong with a file. Whoever knows which checkpoint needs it reports it."""
 
 
-def flushed_checksums(folder: Path, files: Iterable[Path]) -> dict[str, str]:
+def flushed_checksums(folder: Path, files: Iterable[Path]) -> Checksums:
     """Flushes files under `folder`, and returns their checksums by their paths from there."""
     checksums = {}
-    for file in sorted(filter(Path.is_file, files)):
-        _commit.flush(file)
-        checksums[file.relative_to(folder).as_posix()] = checksum(blocks(file))
+    for file in files:
+        flush(file)
+        checksums[file.relative_to(folder).as_posix()] = _crc32(file)
     return checksums
 
 
-def write_checksums(folder: Path, checksums: Mapping[str, str]) -> None:
+def write_checksums(folder: Path, checksums: Checksums) -> None:
     """Writes and flushes a folder's list of checksums."""
-    (folder / CHECKSUMS).write_text(json.dumps(checksums, indent=1))
-    _commit.flush(folder / CHECKSUMS)
+    (folder / CHECKSUMS).write_text(json.dumps(checksums, indent=1, sort_keys=True))
+    flush(folder / CHECKSUMS)
 
 
-def read_checksums(folder: Path) -> dict[str, str]:
+def read_checksums(folder: Path) -> Checksums:
     """Returns the checksums of a folder's files."""
     checksums = read_json(folder / CHECKSUMS)
     for name in checksums:
@@ -65,14 +69,14 @@ def verify(folder: Path, part: int = 0, n_parts: int = 1) -> None:
     # In order, so that a process mostly checks the shards that it goes on to read.
     for name, size in sizes.items():
         if (before + size // 2) * n_parts // total == part:
-            verify_file(folder, name, checksums)
+            _verify_file(folder, name, checksums)
         before += size
 
 
-def verify_file(folder: Path, name: str, checksums: Mapping[str, str]) -> None:
+def _verify_file(folder: Path, name: str, checksums: Checksums) -> None:
     """Checks one file."""
     with missing_is_damage(name):
-        if checksum(blocks(folder / name)) != checksums.get(name):
+        if _crc32(folder / name) != checksums.get(name):
             raise Damage(f"{name} fails its checksum")
 
 
@@ -85,13 +89,13 @@ def size_of(folder: Path, name: str) -> int:
     return status.st_size
 
 
-def read_json(file: Path, checksums: Mapping[str, str] | None = None) -> dict[str, Json]:
+def read_json(file: Path, checksums: Checksums | None = None) -> dict[str, Json]:
     """Returns a JSON object. A file past the limits, or that fails `checksums`, is not parsed."""
     with missing_is_damage(file.name):
         if excess := _excess(size_of(file.parent, file.name), blocks(file)):
             raise Damage(f"{file.name} {excess}")
         if checksums is not None:
-            verify_file(file.parent, file.name, checksums)
+            _verify_file(file.parent, file.name, checksums)
         try:
             content = json.loads(file.read_bytes())
         except RecursionError:
@@ -117,14 +121,6 @@ def blocks(file: Path) -> Iterator[bytes]:
             yield block
 
 
-def checksum(content: Iterable[bytes]) -> str:
-    """Returns the CRC-32, in hexadecimal."""
-    crc = 0
-    for block in content:
-        crc = zlib.crc32(block, crc)
-    return f"{crc:08x}"
-
-
 @contextlib.contextmanager
 def missing_is_damage(name: str) -> Iterator[None]:
     """Reports the absence of a file, which a live writer may delete at any moment."""
@@ -132,6 +128,13 @@ def missing_is_damage(name: str) -> Iterator[None]:
         yield
     except (FileNotFoundError, NotADirectoryError):
         raise Damage(f"{name} is missing") from None
+
+
+def _crc32(file: Path) -> str:
+    crc = 0
+    for block in blocks(file):
+        crc = zlib.crc32(block, crc)
+    return f"{crc:08x}"
 
 
 def _excess(n_bytes: int, content: Iterable[bytes]) -> str | None:

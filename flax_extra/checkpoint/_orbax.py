@@ -1,8 +1,7 @@
 """Arrays on disk. This is the one file that uses Orbax, which is slow to import.
 
-Orbax's own way to save a `jax.Array` fetches the whole state at once, meets the other processes
-at barriers, which a background thread must not do, and needs file locks. So `Shards` have a type
-handler of their own, which writes the same layout. Reading is Orbax's.
+It calls Orbax's handler, and no checkpointer: that one commits by itself, records the folder's
+absolute path, and meets the other processes at barriers, which a background thread must not do.
 """
 
 import asyncio
@@ -11,33 +10,36 @@ import functools
 import gc
 import math
 import re
+import shutil
 import tempfile
-import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import jax
 import numpy as np
 from flax import traverse_util
 from jax.sharding import Sharding
 
-from flax_extra._internal.json_values import Array, Arrays, Json, Reference
-from flax_extra.checkpoint._shards import Shards, Share, stored_dtype
+from flax_extra._internal.json_values import Array, Arrays, Reference
+from flax_extra.checkpoint import _shards
 
 if TYPE_CHECKING:
-    import tensorstore
-    from orbax.checkpoint.type_handlers import ParamInfo
+    from orbax.checkpoint import Future, SaveArgs
+    from orbax.checkpoint.type_handlers import ParamInfo, TypeHandlerRegistry
 
-_BYTES_WRITTEN_AT_ONCE = 2**24
-_BYTES_READ_AT_ONCE = 2**25
+T = TypeVar("T")
+A = TypeVar("A", bound=Array)
+
+_BYTES_AT_ONCE = 2**25
+_CHUNK_BYTES = 2**22
 _MANIFEST = "manifest.ocdbt"
-
-# Orbax tells its saves apart by one counter for the whole process.
-_one_save_at_a_time = threading.Lock()
+_DATA = "d"
+# Orbax knows only some of the 8-bit floats and narrower integers. The others are stored as bytes.
+_KNOWN_NARROW_DTYPES = ("bool", "int8", "uint8", "int4", "float8_e4m3fn", "float8_e5m2")
 
 
 @functools.cache
@@ -51,164 +53,196 @@ def library() -> ModuleType:
     return module
 
 
-def own_folder(folder: Path) -> Path:
-    """Returns the subfolder in which this process's shards lie."""
-    return folder / f"ocdbt.process_{jax.process_index()}"
+class Write:
+    """This process's share of a pytree, on its way to disk. It involves no other process.
+
+    Args:
+        folder: The pytree's folder.
+        arrays: All the arrays. Orbax picks the shards that this process writes.
+        background: Whether to copy those to the host and return. Otherwise they are fetched and
+            written a few at a time.
+    """
+
+    def __init__(self, folder: Path, arrays: Arrays, *, background: bool = False) -> None:
+        ocp = library()
+        self._folder = folder
+        self._share = f"ocdbt.process_{jax.process_index()}"
+        on_host = {at: np.asarray(array) for at, array in arrays.items() if _is_for_numpy(array)}
+        arrays = arrays | {at: _in_known_dtype(array) for at, array in on_host.items()}
+        largest = max(map(_shards.shard_bytes, arrays.values()))
+        handler = ocp.PyTreeCheckpointHandler(
+            type_handler_registry=_type_handlers(background),
+            save_concurrent_gb=(largest + _BYTES_AT_ONCE) / 1e9,
+            use_compression=False,
+        )
+        options = {at: ocp.SaveArgs(chunk_byte_size=_chunk_bytes(x)) for at, x in arrays.items()}
+        trees = map(traverse_util.unflatten_dict, (arrays, options))
+
+        with contextlib.ExitStack() as stack:
+            self._scratch = stack.enter_context(_scratch_folder(folder, self._share))
+            saving = handler.async_save(
+                _orbax_path(self._scratch), args=ocp.args.PyTreeSave(*trees)
+            )
+            # A notebook's own thread already runs an event loop.
+            with ThreadPoolExecutor(1) as thread:
+                self._futures: list[Future] = thread.submit(asyncio.run, saving).result()
+            self._cleanup = stack.pop_all()
+
+    def finish(self) -> list[Path]:
+        """Waits for the write, and returns the files that this process has added."""
+        with self._cleanup:
+            while self._futures:
+                self._futures.pop().result()
+            return _collect(self._scratch, self._folder, self._share)
 
 
-def save(folder: Path, share: Share) -> None:
-    """Writes this process's share of one Orbax pytree. It involves no other process."""
-    ocp = library()
-    registry = ocp.type_handlers.create_type_handler_registry(
-        (Shards, _shards_handler()),
-        (jax.Array, ocp.type_handlers.ArrayHandler()),  # Orbax logs a warning without it.
-    )
-    handler = ocp.PyTreeCheckpointHandler(type_handler_registry=registry, use_compression=False)
-    with _one_save_at_a_time, contextlib.closing(handler), _literal(folder) as path:
-        handler.save(path, args=ocp.args.PyTreeSave(traverse_util.unflatten_dict(share)))
+def merge(folder: Path, files: Sequence[Path]) -> list[Path]:
+    """Joins the shares that have these files into one pytree, and returns the files that it adds.
 
-
-def merge(folder: Path) -> None:
-    """Joins the processes' shares into a pytree that Orbax opens. It copies no array."""
-    merge_files = library().type_handlers.merge_ocdbt_per_process_files
-    # A notebook's own thread already runs an event loop.
-    with _literal(folder) as path, ThreadPoolExecutor(1) as thread:
-        thread.submit(asyncio.run, merge_files(path, _context(), use_zarr3=False)).result()
-    (folder / "commit_success.txt").write_text("The pytree is complete.\n")
+    It copies no array, and it relies on no listing of `folder`, which may be out of date.
+    """
+    with _scratch_folder(folder, "") as scratch:
+        for file in files:
+            if file.name == _MANIFEST:
+                (scratch / file.parent.name).symlink_to(file.parent)
+        library().PyTreeCheckpointHandler().finalize(_orbax_path(scratch))
+        # Orbax's checkpointers open no folder that lacks it.
+        (scratch / "commit_success.txt").write_text("The pytree is complete.")
+        return _collect(scratch, folder, "")
 
 
 def restore(folder: Path, wanted: Mapping[Reference, Sharding | None]) -> Arrays:
     """Reads each array into its sharding, or whole into host memory if it has none."""
     ocp = library()
     arrays: Arrays = {}
+    sizes = {found: math.prod(found.shape) * found.dtype.itemsize for found in wanted}
     with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler, _literal(folder) as path:
-        for batch in _batches(wanted):
-            how = {
-                found.at: ocp.RestoreArgs(restore_type=np.ndarray)
-                if wanted[found] is None
-                else ocp.ArrayRestoreArgs(sharding=wanted[found], global_shape=found.shape)
-                for found in batch
-            }
-            item, args = map(traverse_util.unflatten_dict, (dict.fromkeys(how, 0), how))
-            tree = handler.restore(
-                path, args=ocp.args.PyTreeRestore(item, args, partial_restore=True)
-            )
-            read = traverse_util.flatten_dict(jax.block_until_ready(tree))
-            arrays |= {found.at: _viewed_as(found.dtype, read[found.at]) for found in batch}
+        for batch in _batches(sizes):
+            options = {found.at: _restore_options(found, wanted[found]) for found in batch}
+            trees = map(traverse_util.unflatten_dict, (dict.fromkeys(options, 0), options))
+            tree = handler.restore(path, args=ocp.args.PyTreeRestore(*trees, partial_restore=True))
+            restored = traverse_util.flatten_dict(jax.block_until_ready(tree))
+            for found in batch:
+                arrays[found.at] = _shards.viewed_as(restored[found.at], found.dtype)
             gc.collect(1)  # JAX lets go of a host copy only when the collector runs.
     return arrays
 
 
-def _batches(arrays: Iterable[Reference]) -> Iterator[list[Reference]]:
-    """Groups the arrays, largest first. Orbax holds a host copy of all that it reads in a call."""
-    batch, n_bytes = [], 0
-    for found in sorted(arrays, key=_n_bytes, reverse=True):
-        batch.append(found)
-        n_bytes += _n_bytes(found)
-        if n_bytes >= _BYTES_READ_AT_ONCE:
+def _restore_options(found: Reference, sharding: Sharding | None) -> object:
+    if sharding is None:
+        return library().RestoreArgs(restore_type=np.ndarray)
+    return library().ArrayRestoreArgs(sharding=sharding, global_shape=found.shape)
+
+
+def _batches(sizes: Mapping[T, int]) -> Iterator[list[T]]:
+    """Groups arrays, largest first. Orbax holds a host copy of all that it moves in one call."""
+    batch: list[T] = []
+    n_bytes = 0
+    for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        batch.append(key)
+        n_bytes += sizes[key]
+        if n_bytes >= _BYTES_AT_ONCE:
             yield batch
-            batch, n_bytes = [], 0
+            batch = []
+            n_bytes = 0
     if batch:
         yield batch
 
 
-def _n_bytes(found: Reference) -> int:
-    return math.prod(found.shape) * found.dtype.itemsize
+def _chunk_bytes(array: Array) -> int | None:
+    """Returns the size of the unit of reading, which lets more processes each read only a part."""
+    if isinstance(array, np.ndarray):  # In one piece it is written without a copy.
+        return None
+    # Orbax cuts an axis only evenly, so asking for too much would cut a prime one to bits.
+    longest_axis = max(array.sharding.shard_shape(array.shape), default=1)
+    return max(_CHUNK_BYTES, _shards.shard_bytes(array) // math.gcd(longest_axis, 64))
 
 
-def _viewed_as(dtype: np.dtype[np.generic], array: Array) -> Array:
-    """Undoes `stored_dtype`."""
-    if not isinstance(array, jax.Array):
-        return np.asarray(array).view(dtype)
-    if stored_dtype(dtype) == dtype:
+def _is_for_numpy(array: Array) -> bool:
+    """Of an array that every process has made for itself, the first one's counts, as in NumPy."""
+    return isinstance(array, np.ndarray) or (array.is_fully_addressable and jax.process_count() > 1)
+
+
+def _in_known_dtype(array: A) -> A:
+    if array.dtype.itemsize > 1 or array.dtype.name in _KNOWN_NARROW_DTYPES:
         return array
-    shards = [
-        jax.device_put(np.array(shard.data).view(dtype), shard.device)
-        for shard in array.addressable_shards
-    ]
-    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
+    return _shards.viewed_as(array, np.dtype(np.uint8))
 
 
 @functools.cache
-def _shards_handler() -> object:
-    async def serialize(
-        _: object, values: Sequence[Shards], infos: Sequence["ParamInfo"], args: object = None
-    ) -> list[object]:
-        _write(values, infos)
-        return []  # No write is left to wait for.
+def _type_handlers(background: bool) -> "TypeHandlerRegistry":
+    handlers = library().type_handlers
 
-    # As NumPy arrays, they open in plain Orbax on any devices, with no sharding given.
-    numpy_handler = library().type_handlers.NumpyHandler
-    return type("ShardsHandler", (numpy_handler,), {"serialize": serialize})()
+    class DeviceArrayHandler(handlers.ArrayHandler):  # type: ignore[misc, name-defined]
+        def typestr(self) -> str:
+            return "np.ndarray"  # As such it opens in plain Orbax, on any devices.
 
+        async def serialize(
+            self, values: list[jax.Array], infos: list["ParamInfo"], args: list["SaveArgs"]
+        ) -> list["Future"]:
+            if background:
+                copies = [_shards.detached(_in_known_dtype(value), copy=True) for value in values]
+                return list(await super().serialize(copies, infos, args))
+            # Orbax's own limit on fetching is by default not applied, and batches need no other.
+            for batch in _batches(dict(enumerate(map(_shards.shard_bytes, values)))):
+                futures = await super().serialize(
+                    [_shards.detached(_in_known_dtype(values[i]), copy=False) for i in batch],
+                    [infos[i].replace(byte_limiter=None) for i in batch],
+                    [args[i] for i in batch],
+                )
+                for future in futures:
+                    future.result()
+            return []
 
-def _write(values: Sequence[Shards], infos: Sequence["ParamInfo"]) -> None:
-    """Streams the chunks to disk in small transactions, so that the state is never copied whole."""
-    import tensorstore as ts
-
-    context, transaction, n_bytes = _context(), ts.Transaction(atomic=True), 0
-    is_first = jax.process_index() == 0
-    for shards, info in zip(values, infos, strict=True):
-        # The first process describes every array, and the others add chunks.
-        store = ts.open(
-            _spec(shards, info),
-            context=context,
-            transaction=transaction,
-            create=is_first,
-            open=not is_first,
-            assume_metadata=not is_first,
-        ).result()
-        for index, chunk in shards.chunks():
-            store[index].write(chunk, can_reference_source_data_indefinitely=True).result()
-            n_bytes += chunk.nbytes
-            if n_bytes >= _BYTES_WRITTEN_AT_ONCE:
-                transaction.commit_sync()
-                transaction, n_bytes = ts.Transaction(atomic=True), 0
-                store = store.with_transaction(transaction)
-    transaction.commit_sync()
-    manifest = ts.KvStore.open("memory://", context=context).result().read(_MANIFEST).result()
-    if manifest.value:
-        folder = own_folder(Path(infos[0].parent_dir))
-        folder.mkdir(exist_ok=True)
-        (folder / _MANIFEST).write_bytes(manifest.value)
-
-
-def _spec(shards: Shards, info: "ParamInfo") -> Json:
-    dtype = stored_dtype(shards.dtype)
-    spec = library().type_handlers.get_json_tspec_write(
-        info,
-        use_ocdbt=True,
-        global_shape=shards.shape,
-        local_shape=shards.chunk_shape,
-        dtype=dtype,
-        process_index=jax.process_index(),
+    # Whole replicas are dealt out to the processes, because slicing them would compile programs.
+    on_device = DeviceArrayHandler(
+        enable_write_sharding_file=False,
+        use_replica_parallel=False,
+        balance_arrays_across_replicas=True,
     )
-    # Each transaction rewrites the manifest, and a bucket's files are best written once.
-    spec["kvstore"]["manifest"] = "memory://"
-    return spec
-
-
-def _context() -> "tensorstore.Context":
-    import tensorstore as ts
-
-    # No reader looks at a step before it is flushed and committed, so no file needs either.
-    options = {"file_io_locking": {"mode": "non_atomic"}, "file_io_sync": False}
-    return ts.Context(options, parent=library().type_handlers.get_ts_context())
+    on_host = handlers.NumpyHandler(deepcopy_host_arrays=background)
+    registry = handlers.create_type_handler_registry((np.ndarray, on_host))
+    registry.add(jax.Array, on_device, override=True, ignore_warnings=True)
+    return registry
 
 
 @contextlib.contextmanager
-def _literal(folder: Path) -> Iterator[Path]:
-    """Lends a path to `folder` that means the same as a glob pattern.
+def _scratch_folder(folder: Path, share: str) -> Iterator[Path]:
+    """Lends Orbax a local folder, from which a link leads the arrays' data straight to `folder`.
 
-    Orbax uses it as one, and under `runs[1]/` leaves an unreadable checkpoint without an error.
+    Orbax locks, renames and rewrites its small index files, and a mounted bucket allows none of it.
     """
-    library()
-    from etils import epath
+    with tempfile.TemporaryDirectory(prefix="flax-extra-", ignore_cleanup_errors=True) as name:
+        scratch = Path(name)
+        (folder / share / _DATA).mkdir(parents=True, exist_ok=True)
+        (scratch / share).mkdir(exist_ok=True)
+        (scratch / share / _DATA).symlink_to(folder / share / _DATA)
+        yield scratch
 
+
+def _collect(scratch: Path, folder: Path, share: str) -> list[Path]:
+    """Copies the finished index files to `folder`, and returns them with the share's data files."""
+    files = list((folder / share / _DATA).glob("[0-9a-f]" * 32))
+    for index in {*scratch.iterdir(), *(scratch / share).iterdir()}:
+        if index.is_file():
+            files.append(folder / index.relative_to(scratch))
+            shutil.copyfile(index, files[-1])
+    return files
+
+
+@contextlib.contextmanager
+def _literal(folder: Path) -> Iterator[object]:
+    """Lends a path to `folder` that means the same as a glob pattern, which Orbax takes it for."""
     if not re.search(r"[*?[\\]", str(folder)):
-        yield epath.Path(folder)
+        yield _orbax_path(folder)
         return
     with tempfile.TemporaryDirectory() as temporary:
         link = Path(temporary, "step")
         link.symlink_to(folder.parent)
-        yield epath.Path(link / folder.name)
+        yield _orbax_path(link / folder.name)
+
+
+def _orbax_path(path: Path) -> object:
+    from etils import epath
+
+    return epath.Path(path)

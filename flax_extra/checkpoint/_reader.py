@@ -51,12 +51,12 @@ class Stored:
         require_fit(self.outline, template)
         restored: list[Checkpoint] = []
 
-        def load() -> None:
-            checkpoint, arrays = self._step.load(template)
+        def read() -> None:
+            checkpoint, arrays = self._step.read(template)
             _frozen.remember(self._step.bases, arrays)
             restored.append(checkpoint)
 
-        on_every(load)
+        on_every(read)
         return conform(restored[0], template)
 
 
@@ -282,7 +282,7 @@ def _newest_first(series: list[Path]) -> list[Path]:
 def _read(folder: Path) -> Checkpoint:
     step = StoredStep.open(folder)
     step.verify()
-    return step.load()[0]
+    return step.read()[0]
 
 
 def _first_intact(

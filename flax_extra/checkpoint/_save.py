@@ -1,10 +1,16 @@
-"""One save, from the encoding of a checkpoint to its commit. Every process takes part."""
+"""One save, from the encoding of a checkpoint to its commit. Every process takes part.
+
+Each process writes and checksums its share of the arrays. Process 0 joins the shares, once it has
+been told of them all and sees their files, and commits.
+"""
 
 import cmath
 import contextlib
+import json
 import math
+import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, wait
 from pathlib import Path
 
@@ -12,11 +18,13 @@ import jax
 
 from flax_extra._internal.json_values import Arrays, Json, Location
 from flax_extra._internal.trees import KeyPath, leaves, path_name
+from flax_extra._runtime import key_value_store
 from flax_extra._runtime.processes import on_every, on_first
-from flax_extra.checkpoint import _commit, _format, _frozen, _pytree_folder, _shards
+from flax_extra.checkpoint import _commit, _format, _frozen, _integrity, _orbax, _shards
+from flax_extra.checkpoint._integrity import Checksums
 from flax_extra.state import Checkpoint
 
-# How long process 0 waits for the others' shards, once it has no more reason to expect them.
+# How long process 0 waits for the others' shares, once it has no more reason to expect them.
 _GRACE_SECONDS = 30.0
 _POLL_SECONDS = 0.05
 
@@ -28,139 +36,169 @@ class Save:
         root: The run's folder.
         folder: The step's uncommitted folder.
         step: The checkpoint's step.
-        publish: Commits the finished folder. It runs on process 0.
+        publish: Commits the finished folder, given its checksums. It runs on process 0.
 
     Attributes:
         bases: The name of the base that holds each frozen array.
     """
 
-    def __init__(self, root: Path, folder: Path, step: int, publish: Callable[[], None]) -> None:
+    def __init__(
+        self, root: Path, folder: Path, step: int, publish: Callable[[Checksums], None]
+    ) -> None:
         self.bases: dict[Location, str] = {}
-        self._root, self._folder, self._step, self._publish = root, folder, step, publish
-        self._share: _shards.Share = {}
-        self._written: Future[None] = Future()
+        self._root = root
+        self._folder = folder
+        self._step = step
+        self._publish = publish
+        self._written: Future[Checksums] = Future()
         self._published: Future[None] = Future()
-        self._patience_ends = math.inf
+        self._deadline = math.inf
 
-    def prepare(self, checkpoint: Checkpoint) -> None:
-        """Checks the checkpoint, and writes all but the step's own arrays."""
-        with self._removing_on_failure(self._folder):
-            arrays: Arrays = {}
-            document: dict[str, Json] = {}
-
-            def encode() -> None:
-                document.update(_format.encode(checkpoint, arrays))
-                for path, leaf in leaves(checkpoint.model_params, ("model_params",)):
-                    if isinstance(leaf, float | complex) and not cmath.isfinite(leaf):
-                        raise _not_finite(self._step, path)
-
-            on_every(encode)
-            frozen = _frozen.frozen_arrays(checkpoint, arrays)
-            self._share = self._checked_share({at: arrays[at] for at in arrays.keys() - frozen})
-            if frozen:
-                self._store_frozen(frozen)
-            on_first(lambda: self._write_document(document))
-
-    def finish(self) -> None:
+    def run(self, checkpoint: Checkpoint) -> None:
         """Writes the arrays straight from the devices, and commits the step."""
         with self._removing_on_failure(self._folder):
-            on_every(self._write_share)
-            on_first(self._seal_and_publish)
+            arrays = self._prepare(checkpoint)
+            shares = on_every(lambda: self._start_share(self._folder, arrays)())
+            on_first(lambda: self._publish(self._join(self._folder, shares)))
 
-    def finish_on(self, thread: Executor) -> None:
+    def start(self, checkpoint: Checkpoint, thread: Executor) -> None:
         """Copies this process's shards to the host, and leaves the rest to `thread`."""
 
-        def copy() -> None:
-            self._share = {at: shards.copied() for at, shards in self._share.items()}
+        def start_share() -> None:
+            self._written = thread.submit(self._start_share(self._folder, arrays, background=True))
 
+        topic = on_first(lambda: f"flax_extra_shares/{secrets.token_hex(8)}")
         with self._removing_on_failure(self._folder):
-            on_every(copy)
-        self._written = thread.submit(self._write_share)
-        self._published = thread.submit(self._publish_when_written)
+            arrays = self._prepare(checkpoint)
+            on_every(start_share)
+        self._published = thread.submit(self._publish_when_written, topic)
 
     def wait(self) -> None:
-        """Waits for `finish_on`, and raises its failure on every process."""
+        """Waits for the thread, and raises its failure on every process."""
         with self._removing_on_failure(self._folder):
             try:
                 on_every(self._written.result)
             except Exception:
-                self._patience_ends = -math.inf
+                self._deadline = -math.inf
                 wait([self._published])
                 raise
-            self._patience_ends = time.monotonic() + _GRACE_SECONDS
             on_first(self._published.result)
 
     def wait_alone(self) -> None:
-        """Waits for `finish_on` without meeting the other processes, which may not come."""
+        """Waits for the thread without meeting the other processes, which may not come."""
         wait([self._written])
-        self._patience_ends = time.monotonic() + _GRACE_SECONDS
+        self._deadline = time.monotonic() + _GRACE_SECONDS
         # Another process may still be writing, and then only the next run can clear up.
-        alone = jax.process_count() == 1
-        with self._removing_on_failure(self._folder) if alone else contextlib.nullcontext():
+        is_alone = jax.process_count() == 1
+        with self._removing_on_failure(self._folder) if is_alone else contextlib.nullcontext():
             self._published.result()
 
-    def _checked_share(self, arrays: Arrays) -> _shards.Share:
-        share = _shards.share_of(arrays)
+    def _prepare(self, checkpoint: Checkpoint) -> Arrays:
+        """Checks the checkpoint, writes all but the step's own arrays, and returns those."""
+        arrays: Arrays = {}
+        document: dict[str, Json] = {}
 
-        def check() -> None:
-            params = {at: shards for at, shards in share.items() if at[0] == "model_params"}
-            if at := _shards.first_non_finite(params):
-                raise _not_finite(self._step, at)
+        def describe() -> None:
+            document.update(_format.to_document(checkpoint, arrays))
+            for path, leaf in leaves(checkpoint.model_params, ("model_params",)):
+                if isinstance(leaf, float | complex) and not cmath.isfinite(leaf):
+                    raise _not_finite(self._step, path)
 
-        on_every(check)
-        return share
+        def write_document() -> None:
+            content = _format.to_bytes(document, self.bases)
+            with explaining_failure(self._root, self._step):
+                (self._folder / _format.DOCUMENT).write_bytes(content)
+
+        on_every(describe)
+        frozen = _frozen.frozen_arrays(checkpoint, arrays)
+        own = {at: array for at, array in arrays.items() if at not in frozen}
+        on_every(lambda: self._require_finite(own))
+        if frozen:
+            self._store_frozen(frozen)
+        on_first(write_document)
+        return own
+
+    def _require_finite(self, arrays: Arrays) -> None:
+        params = {at: array for at, array in arrays.items() if at[0] == "model_params"}
+        if at := _shards.first_non_finite(params):
+            raise _not_finite(self._step, at)
 
     def _store_frozen(self, frozen: Arrays) -> None:
         self.bases = _frozen.look_up(self._root, frozen)
-        if not (new := {at: array for at, array in frozen.items() if at not in self.bases}):
+        new = {at: array for at, array in frozen.items() if at not in self.bases}
+        if not new:
             return
-        share = self._checked_share(new)
-        base = self._root / _frozen.base_name(share)
+        on_every(lambda: self._require_finite(new))
+        base = self._root / _frozen.base_name(new)
         if not _frozen.is_intact(base):
-            self._write_base(base, share)
+            self._write_base(base, new)
         _frozen.remember(dict.fromkeys(new, base), new)
         self.bases |= dict.fromkeys(new, base.name)
 
-    def _write_base(self, base: Path, share: _shards.Share) -> None:
+    def _write_base(self, base: Path, arrays: Arrays) -> None:
         def begin() -> None:
-            if base.exists():  # It is damaged, and these values mend the steps that need it.
-                _commit.remove(base)
-            _commit.begin(base)
+            with explaining_failure(self._root, self._step):
+                if base.exists():  # It is damaged, and these values mend the steps that need it.
+                    _commit.remove(base)
+                _commit.begin(base)
 
         def commit() -> None:
-            _pytree_folder.seal(base)
-            _commit.commit(base)
+            checksums = self._join(base, shares)
+            with explaining_failure(self._root, self._step):
+                _commit.commit(base, checksums)
 
-        with explaining_failure(self._root, self._step), self._removing_on_failure(base):
+        with self._removing_on_failure(base):
             on_first(begin)
-            on_every(lambda: _pytree_folder.write_share(base, share))
+            shares = on_every(lambda: self._start_share(base, arrays)())
             on_first(commit)
 
-    def _write_document(self, document: dict[str, Json]) -> None:
-        text = _format.serialize(document, self.bases)
+    def _start_share(
+        self, folder: Path, arrays: Arrays, *, background: bool = False
+    ) -> Callable[[], Checksums]:
+        """Starts this process's write. The result waits for it, and returns its checksums."""
         with explaining_failure(self._root, self._step):
-            (self._folder / _format.DOCUMENT).write_bytes(text)
+            if not _commit.is_begun(folder):
+                raise _not_shared(folder)
+            if not arrays:
+                return dict
+            write = _orbax.Write(folder / _format.ARRAYS, arrays, background=background)
 
-    def _write_share(self) -> None:
-        try:
+        def finish() -> Checksums:
             with explaining_failure(self._root, self._step):
-                _pytree_folder.write_share(self._folder, self._share)
-        finally:
-            self._share = {}
+                return _integrity.flushed_checksums(folder, write.finish())
 
-    def _publish_when_written(self) -> None:
-        self._written.result()
-        if jax.process_index() == 0:
-            while not _pytree_folder.has_all_shares(self._folder):
-                if time.monotonic() > self._patience_ends:
-                    break
-                time.sleep(_POLL_SECONDS)
-            self._seal_and_publish()
+        return finish
 
-    def _seal_and_publish(self) -> None:
+    def _join(self, folder: Path, shares: Sequence[Checksums]) -> Checksums:
+        """Makes one pytree of the shares, and returns the checksums of all the folder's files."""
+        checksums = {name: crc for share in shares for name, crc in share.items()}
+        files = [folder / name for name in checksums]
         with explaining_failure(self._root, self._step):
-            _pytree_folder.seal(self._folder)
-        self._publish()
+            for file in files:
+                if not _commit.is_visible(file):
+                    raise OSError(f"process 0 does not see {file}, which has been written")
+            added = _orbax.merge(folder / _format.ARRAYS, files) if files else []
+            if folder == self._folder:
+                added.append(folder / _format.DOCUMENT)
+            return checksums | _integrity.flushed_checksums(folder, added)
+
+    def _publish_when_written(self, topic: str) -> None:
+        shares = [self._written.result()]
+        if jax.process_index() != 0:
+            key_value_store.put(f"{topic}/{jax.process_index()}", json.dumps(shares[0]).encode())
+            return
+        if jax.process_count() > 1:
+            shares += self._shares_of_others(topic)
+        self._publish(self._join(self._folder, shares))
+
+    def _shares_of_others(self, topic: str) -> list[Checksums]:
+        """Waits for their checksums without an exchange, which only the loop's thread may make."""
+        while len(shares := key_value_store.get_all(topic)) < jax.process_count() - 1:
+            if time.monotonic() > self._deadline:
+                raise OSError(f"step {self._step} was not saved: a process's share did not arrive")
+            time.sleep(_POLL_SECONDS)
+        key_value_store.delete(topic, with_pieces=True)
+        return [json.loads(share) for share in shares.values()]
 
     @contextlib.contextmanager
     def _removing_on_failure(self, folder: Path) -> Iterator[None]:
@@ -168,22 +206,8 @@ class Save:
             yield
         except Exception:  # After an interrupt Orbax may still be writing, so the folder stays.
             if jax.process_index() == 0:
-                discard(folder)
+                _commit.abandon(folder)
             raise
-
-
-def discard(folder: Path) -> None:
-    """Removes what a failed save has written, unless it was committed."""
-    with contextlib.suppress(OSError):  # The failure of the save is the one to report.
-        if folder in _commit.uncommitted(folder.parent):
-            _commit.remove(folder)
-
-
-def _not_finite(step: int, path: KeyPath) -> ValueError:
-    return ValueError(
-        f"step {step} was not saved: {path_name(path)} is not finite (NaN or infinity). "
-        "Resume from an earlier checkpoint, with a lower learning rate or clipping"
-    )
 
 
 @contextlib.contextmanager
@@ -199,3 +223,17 @@ def explaining_failure(root: Path, step: int) -> Iterator[None]:
         )
         failure.errno = getattr(error, "errno", None)
         raise failure from error
+
+
+def _not_finite(step: int, path: KeyPath) -> ValueError:
+    return ValueError(
+        f"step {step} was not saved: {path_name(path)} is not finite (NaN or infinity). "
+        "Resume from an earlier checkpoint, with a lower learning rate or clipping"
+    )
+
+
+def _not_shared(folder: Path) -> OSError:
+    return OSError(
+        f"process {jax.process_index()} does not see {folder}, which process 0 has made: give "
+        "every process the same output_dir, on a file system that they all share"
+    )

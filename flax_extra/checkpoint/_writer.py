@@ -1,6 +1,7 @@
 """The stage that saves every checkpoint, and what it shares with those that save the best."""
 
 import contextlib
+import functools
 import os
 import warnings
 import weakref
@@ -13,7 +14,7 @@ from flax_extra._internal.checks import whole_number
 from flax_extra._internal.files import local_folder
 from flax_extra._runtime.processes import on_first
 from flax_extra.checkpoint import _commit, _folder, _format, _frozen, _lock, _orbax, _retention
-from flax_extra.checkpoint._integrity import DamagedCheckpointError
+from flax_extra.checkpoint._integrity import Checksums, DamagedCheckpointError
 from flax_extra.checkpoint._save import Save, explaining_failure
 from flax_extra.state import Checkpoint
 
@@ -112,15 +113,14 @@ class Writer(ABC):
             return
         name, displaces = on_first(begin)
         folder = self._series / name
-        save = Save(root, folder, step, lambda: self._publish(folder, displaced))
-        save.prepare(checkpoint)
+        save = Save(root, folder, step, functools.partial(self._publish, folder, displaced))
         # The last save has no training to overlap, and a warning belongs on the user's thread.
         is_final = checkpoint.is_last or checkpoint.is_preempted or checkpoint.should_stop
         if self._thread and not (is_final or displaces):
-            save.finish_on(self._thread)
+            save.start(checkpoint, self._thread)
             self._pending = save
         else:
-            save.finish()
+            save.run(checkpoint)
             self._remove_unused_bases(save)
 
     def _has(self, checkpoint: Checkpoint) -> bool:
@@ -164,12 +164,12 @@ class Writer(ABC):
             return False
         return True
 
-    def _publish(self, folder: Path, displaced: list[Path]) -> None:
+    def _publish(self, folder: Path, displaced: list[Path], checksums: Checksums | None) -> None:
         """Commits a finished step. Nothing that a reader sees has changed before this."""
         step = _folder.step_of(folder)
         with explaining_failure(self.output_dir, step):
             aside = _retention.set_aside(self.output_dir, displaced) if displaced else None
-            _commit.commit(folder)
+            _commit.commit(folder, checksums)
         with self._lock.deleting if self._lock else contextlib.nullcontext():
             for old in self._surplus():
                 _commit.remove(old)

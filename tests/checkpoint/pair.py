@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import threading
 from pathlib import Path
 
 import jax
@@ -12,12 +11,12 @@ from jax.experimental import multihost_utils
 
 from flax_extra import checkpoint as ck
 from flax_extra import combinator as cb
-from flax_extra.checkpoint import _orbax
 from tests.checkpoint.samples import (
     assert_identical,
     files,
     files_limited_to,
     flip_bit,
+    hold_background_saves,
     n_bytes_moved,
     sample,
     too_large,
@@ -54,7 +53,7 @@ def save_with_every_stage(root):
 
 
 def move_only_a_share(root):
-    """Saves by rows, with a frozen base, and restores by columns."""
+    """Saves by rows, with a frozen base, and restores by rows and by columns."""
     whole = np.arange(2**22, dtype=np.float32).reshape(2048, 2048)
     base = {"w": spread(whole, "x")}
     saved = with_frozen(1, base, optimizer_state=[spread(whole + 1, "x"), jax.random.key(1)])
@@ -64,19 +63,20 @@ def move_only_a_share(root):
     assert np.all((n_bytes_moved() - before) / whole.nbytes < 1.1)
     assert (n_bytes_moved() - before)[1] > whole.nbytes
 
-    def by_columns(leaf):
-        axes = (None, "x") if leaf.shape == whole.shape else ()
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding(*axes))
+    def template(*axes):
+        def of(leaf):
+            spec = axes if leaf.shape == whole.shape else ()
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding(*spec))
 
-    template = ck.Checkpoint(
-        0, *jax.tree.map(by_columns, (saved.model_params, {}, saved.optimizer_state))
-    )
+        return ck.Checkpoint(0, *jax.tree.map(of, (saved.model_params, {}, saved.optimizer_state)))
+
     before = n_bytes_moved()
     found = ck.find_stored(ck.CheckpointFileReader(root / "shares"))
     verified = n_bytes_moved()
-    restored = found.restore(template)
+    found.restore(template("x"))
     assert (verified - before)[0] < 1.1 * whole.nbytes
     assert (n_bytes_moved() - verified)[0] < 1.1 * whole.nbytes
+    restored = found.restore(template(None, "x"))
     moment, key = restored.optimizer_state
     assert (moment.sharding, key.sharding) == (sharding(None, "x"), sharding())
     for shard in moment.addressable_shards:
@@ -101,9 +101,8 @@ def decide_alike():
 
 
 def run_collectives_during_a_background_save(root):
-    gate, save = threading.Event(), _orbax.save
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_orbax, "save", lambda *args: gate.wait(60) and save(*args))
+        gate = hold_background_saves(patch)
         with ck.CheckpointFileWriter(root / "overlap", background=True) as write:
             write(distributed(1, 0))
             assert ck.CheckpointFileReader(root / "overlap").steps() == []

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import os
 import resource
+import threading
 
 import jax
 import numpy as np
@@ -89,6 +90,18 @@ def as_in_a_bucket(patch):
     for name in ("rename", "replace", "link"):
         patch.setattr(os, name, unsupported)
     patch.setattr(fcntl, "lockf", unsupported)
+
+
+def hold_background_saves(patch):
+    """Returns an event, until which no thread but the main one can flush a file."""
+    gate, fsync = threading.Event(), os.fsync
+
+    def held(descriptor):
+        assert threading.current_thread() is threading.main_thread() or gate.wait(60)
+        fsync(descriptor)
+
+    patch.setattr(os, "fsync", held)
+    return gate
 
 
 def n_bytes_moved():

@@ -50,8 +50,8 @@ def test_the_base_is_written_once_and_never_read_again(tmp_path, monkeypatch, ba
     frozen = base(1, SIZE)
     with both_writers(tmp_path, background=background) as stages:
         stages(with_frozen(1, frozen, 5))
-    fetched, fetch = [], _shards._on_host
-    monkeypatch.setattr(_shards, "_on_host", lambda x: fetched.append(x.size) or fetch(x))
+    fetched, fetch = [], _shards._pieces
+    monkeypatch.setattr(_shards, "_pieces", lambda x: fetched.append(x.size) or fetch(x))
 
     for step in (2, 3):
         before = n_bytes_moved()

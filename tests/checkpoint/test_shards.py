@@ -40,12 +40,18 @@ def sharding(shape, *axes):
     ],
 )
 def test_from_any_mesh_into_any_other(tmp_path, monkeypatch, source, target):
-    monkeypatch.setattr(_shards, "_CHUNK_BYTES", 100)
-    monkeypatch.setattr(_orbax, "_BYTES_WRITTEN_AT_ONCE", 1000)
-    monkeypatch.setattr(_orbax, "_BYTES_READ_AT_ONCE", 1000)
+    monkeypatch.setattr(_orbax, "_BYTES_AT_ONCE", 1000)
     source, target = sharding(*source), sharding(*target)
     values = np.arange(12 * 20 * 3).reshape(12, 20, 3)
-    dtypes = (jnp.float32, jnp.bfloat16, jnp.float8_e4m3fn, jnp.int4, bool)
+    dtypes = (
+        jnp.float32,
+        jnp.bfloat16,
+        jnp.float8_e4m3fn,
+        jnp.float8_e4m3fnuz,
+        jnp.int4,
+        jnp.uint4,
+        bool,
+    )
     params = {np.dtype(dtype).name: (values % 7).astype(dtype) for dtype in dtypes}
     params["keys"] = jax.random.wrap_key_data(values[..., :2].astype(np.uint32))
     saved = Checkpoint(1, jax.device_put(params, source), data_state={"at": 3})
@@ -82,14 +88,17 @@ def test_the_arrays_can_be_donated_as_soon_as_the_writer_returns(tmp_path, backg
         assert np.all(CheckpointFileReader(tmp_path).read(number).model_params["w"] == number)
 
 
-def test_a_saved_array_is_freed_without_the_garbage_collector(tmp_path):
-    weights = jnp.ones(3)
+@pytest.mark.parametrize("background", [False, True])
+def test_a_saved_array_is_freed_without_the_garbage_collector(tmp_path, background):
+    weights = jnp.ones(37)
     alive = weakref.ref(weights)
     gc.disable()
     try:
-        CheckpointFileWriter(tmp_path)(Checkpoint(1, {"w": weights}))
+        with CheckpointFileWriter(tmp_path, background=background) as write:
+            write(Checkpoint(1, {"w": weights}))
         del weights
         assert alive() is None
+        assert (37,) not in [array.shape for array in jax.live_arrays()]
     finally:
         gc.enable()
 
@@ -98,7 +107,7 @@ def test_an_accelerator_checks_its_own_shards(tmp_path, monkeypatch):
     monkeypatch.setattr(_shards, "_is_in_host_memory", lambda shard: False)
     params = {"a": jnp.ones(2), "b": jnp.array([1, np.inf], jnp.bfloat16), "n": jnp.arange(2)}
     with monkeypatch.context() as patch:
-        patch.setattr(_shards, "_on_host", pytest.fail)
+        patch.setattr(_shards, "_pieces", pytest.fail)
         with pytest.raises(ValueError, match="model_params/b is not finite"):
             CheckpointFileWriter(tmp_path)(Checkpoint(1, params))
     CheckpointFileWriter(tmp_path)(Checkpoint(1, {"a": params["a"]}))

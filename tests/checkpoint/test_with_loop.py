@@ -172,7 +172,7 @@ def test_a_frozen_base_is_stored_once_across_a_resume(tmp_path, monkeypatch, don
         with CheckpointFileWriter(tmp_path, background=True) as write:
             for checkpoint in loop(init, n_steps, task, devices=None, donate_checkpoints=donate):
                 write(checkpoint)
-                monkeypatch.setattr(_shards, "digest", pytest.fail)
+                monkeypatch.setattr(_shards, "content_hash", pytest.fail)
 
     go_on(4)
     go_on(10)

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from flax_extra.checkpoint import CheckpointFileReader, CheckpointFileWriter, _orbax
+from flax_extra.checkpoint import CheckpointFileReader, CheckpointFileWriter
 from tests.checkpoint.samples import (
     assert_identical,
     contents,
     damage_arrays,
     files_limited_to,
+    hold_background_saves,
     sample,
     too_large,
     write_all,
@@ -30,14 +31,7 @@ def steps(folder):
 @pytest.fixture
 def gate(monkeypatch):
     """Holds back saves off the main thread until it is set."""
-    gate, save = threading.Event(), _orbax.save
-
-    def held(*args):
-        assert threading.current_thread() is threading.main_thread() or gate.wait(60)
-        save(*args)
-
-    monkeypatch.setattr(_orbax, "save", held)
-    return gate
+    return hold_background_saves(monkeypatch)
 
 
 @pytest.mark.parametrize(("keep", "kept"), [(1, [100]), (3, [9, 10, 100]), (None, [0, 9, 10, 100])])
