@@ -2,7 +2,6 @@
 
 import errno
 import os
-import socket
 import threading
 import warnings
 import weakref
@@ -57,11 +56,11 @@ class FolderLock:
             warnings.warn(message, stacklevel=2)
 
     def sign(self) -> None:
-        """Leaves this process's name for those that are refused."""
+        """Leaves this process's number for those that are refused."""
         if not self._is_supported:
             return
         os.ftruncate(self._descriptor, 0)
-        os.pwrite(self._descriptor, f"pid {os.getpid()} on {socket.gethostname()}\n".encode(), 0)
+        os.pwrite(self._descriptor, f"pid {os.getpid()} on its host\n".encode(), 0)
 
 
 # Closing any descriptor of a file drops the process's lock on it, so writers share one.

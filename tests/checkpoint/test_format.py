@@ -3,6 +3,8 @@
 import json
 import math
 import shutil
+import socket
+import tempfile
 import zlib
 from pathlib import Path
 
@@ -21,7 +23,14 @@ from flax_extra.checkpoint import (
     find_stored,
 )
 from flax_extra.checkpoint._structure import conform
-from tests.checkpoint.samples import assert_identical, contents, files, sample, write_all
+from tests.checkpoint.samples import (
+    assert_identical,
+    contents,
+    files,
+    sample,
+    with_frozen,
+    write_all,
+)
 
 FIXTURE = Path(__file__).with_name("format_1")
 FIXTURE_2 = Path(__file__).with_name("format_2")
@@ -109,3 +118,18 @@ def test_a_step_opens_without_this_package(tmp_path):
         for file in files(step)
         if file.name != "checksums.json"
     }
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_no_file_names_the_host_or_an_absolute_path(tmp_path, monkeypatch, background):
+    monkeypatch.setattr(socket, "gethostname", lambda: "secret-host")
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
+    checkpoint = with_frozen(1, {"w": jnp.ones(3)}, optimizer_state=jnp.ones(2))
+    with CheckpointFileWriter(tmp_path / "run", background=background) as write:
+        write(checkpoint)
+    assert not list((tmp_path / "scratch").iterdir())
+    for file in files(tmp_path / "run"):
+        assert not file.is_symlink()
+        for secret in ("secret-host", str(tmp_path), tmp_path.name):
+            assert secret.encode() not in file.read_bytes(), file
