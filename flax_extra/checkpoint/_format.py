@@ -27,7 +27,13 @@ _SUMMARY_FIELDS = (
     *("run_id", "loss", "n_completed_steps", "elapsed_time", "is_last", "metrics"),
     *("epoch", "is_preempted", "should_stop", "n_examples", "n_terms"),
 )
-_STATE_FIELDS = ("data_state", "stage_state", "loop_state", "params_checksum")
+_STATE_FIELDS = (
+    "data_state",
+    "stage_state",
+    "loop_state",
+    "params_checksum",
+    "statistics_checksum",
+)
 _VERSION = re.compile(rb'\s*\{\s*"format"\s*:\s*(\d{1,9})')
 
 

@@ -48,4 +48,5 @@ def _from_format_2(document: dict[str, Json]) -> dict[str, Json]:
         "stage_state": to_json(kept, ("stage_state",)),
         "loop_state": loop_state,
         "params_checksum": _MATCHES_NO_WEIGHTS if was_edited else None,
+        "statistics_checksum": None,
     }

@@ -96,6 +96,8 @@ def test_every_field_but_the_loops_own():
         "epoch": 2,
         "is_preempted": True,
         "run_id": "run",
+        "params_checksum": 3,
+        "statistics_checksum": 4,
         "loss": -math.inf,
         "metrics": {"z": {"b": math.nan, "a": math.inf}, "a": {"$type": 0.1}},
         "stage_state": {"patience": [1, None]},
