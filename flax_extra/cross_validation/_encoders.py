@@ -4,20 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 
-from flax_extra.cross_validation._features import (
-    Column,
-    NumpyArray,
-    Table,
-    categories,
-    holds_numbers,
-    is_data_frame,
-    numbers,
-    storable,
-)
+from flax_extra.cross_validation._features import NumpyArray, Table, categories, storable
+from flax_extra.cross_validation._frames import Column, Content, columns_of, is_data_frame
 from flax_extra.typing import PyTree
 
 # A column of identifiers would otherwise become a square matrix.
@@ -51,22 +43,30 @@ class Scaler:
 class _Scaled:
     """A column of numbers, dates or durations, which takes one input."""
 
-    holds: Literal["numbers", "dates", "durations"]
+    holds: Content
     scaler: Scaler
     width = 1
 
     @classmethod
     def fit(cls, column: Column) -> Self:
-        return cls(_unit(column), Scaler.fit(numbers(column)))
+        return cls(column.holds, Scaler.fit(column.numbers()))
 
     def __call__(self, column: Column) -> NumpyArray:
-        if column.isna().all():  # Such a column may have any dtype.
-            return np.zeros(len(column), np.float32)
-        return self.scaler(numbers(column))
+        if column.holds != self.holds and _is_all_missing(column):  # It may then have any dtype.
+            return np.zeros(len(column.cells()), np.float32)
+        try:
+            return self.scaler(column.numbers())
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"the column {column.name!r} mixes numbers with other values ({error}): "
+                "give it a numeric or a categorical dtype"
+            ) from None
 
     def mismatch(self, column: Column) -> str | None:
         """Says what the column held in training, if it now holds something else."""
-        return None if _unit(column) == self.holds or column.isna().all() else self.holds
+        # Numbers may come as text, or with a categorical dtype.
+        holds = "numbers" if column.holds == "categories" else column.holds
+        return None if holds == self.holds or _is_all_missing(column) else self.holds
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class _OneHot:
     def fit(cls, column: Column) -> Self:
         counts = Counter(categories(column))
         # A categorical dtype declares its width, which keeps one compiled step for all folds.
-        declared = list(getattr(column.dtype, "categories", []))
+        declared = column.declared
         if not 0 < len(declared) <= _MAX_CATEGORIES:
             commonest = [value for value, _ in counts.most_common() if value is not None]
             declared = sorted(commonest[:_MAX_CATEGORIES], key=repr)
@@ -113,9 +113,10 @@ class EncodedFrame:
         self._scaled_at, self._hot_at = starts[~is_hot], starts[is_hot]
         self._scaled = np.empty((len(frame), len(self._scaled_at)), np.float32)
         self._slots = np.empty((len(frame), len(self._hot_at)), np.int16)
+        columns = columns_of(frame)
         for table, positions in (self._scaled, ~is_hot), (self._slots, is_hot):
             for index, position in enumerate(np.flatnonzero(positions).tolist()):
-                table[:, index] = encoders[position](frame.iloc[:, position])
+                table[:, index] = encoders[position](columns[position])
 
     def __len__(self) -> int:
         return len(self._scaled)
@@ -151,7 +152,7 @@ class Encoder:
     @classmethod
     def fit(cls, x: Table, *, preprocess: bool) -> Self:
         if is_data_frame(x):
-            columns = [_Scaled.fit(c) if holds_numbers(c) else _OneHot.fit(c) for _, c in x.items()]
+            columns = [_fit_column(column) for column in columns_of(x)]
             return cls((sum(column.width for column in columns),), "float32", columns=columns)
         if preprocess and x.ndim == 2 and x.dtype.kind == "f":
             return cls(x.shape[1:], "float32", Scaler.fit(x))
@@ -165,12 +166,12 @@ class Encoder:
     def conform(self, x: Table) -> Table:
         """Returns new rows in the form of the training rows, or raises if they are of another."""
         if self.columns:
-            for encoder, (name, column) in zip(self.columns, x.items(), strict=True):
+            for encoder, column in zip(self.columns, columns_of(x), strict=True):
                 if (held := encoder.mismatch(column)) is not None:
+                    example = next(cell for cell in column.cells() if cell is not None)
                     raise ValueError(
-                        f"the column {name!r} held {held} in training, but now has the dtype "
-                        f"{column.dtype}, with values such as {column.dropna().tolist()[0]!r}: "
-                        "convert it with astype or pandas.to_datetime"
+                        f"the column {column.name!r} held {held} in training, but now has the "
+                        f"dtype {column.dtype}, with values such as {example!r}: convert it"
                     )
             return x
         # A sequence or an image may have another size, but a float table must have its columns.
@@ -205,9 +206,12 @@ class Encoder:
         return cls(fields["row_shape"], fields["dtype"], scaler, columns)
 
 
-def _unit(column: Column) -> Literal["numbers", "dates", "durations"]:
-    kind = column.dtype.kind
-    return "dates" if kind == "M" else "durations" if kind == "m" else "numbers"
+def _fit_column(column: Column) -> _Scaled | _OneHot:
+    return _OneHot.fit(column) if column.holds == "categories" else _Scaled.fit(column)
+
+
+def _is_all_missing(column: Column) -> bool:
+    return all(cell is None for cell in column.cells())
 
 
 def _kind(value: Hashable) -> str:

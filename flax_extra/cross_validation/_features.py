@@ -1,6 +1,5 @@
 """Checks the arrays and DataFrames that users give, and reads their columns."""
 
-import sys
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
@@ -8,29 +7,30 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from flax_extra.cross_validation._frames import (
+    Column,
+    as_frame,
+    columns_of,
+    is_data_frame,
+    is_pandas_frame,
+    take_columns,
+    unwrapped,
+)
+
 NumpyArray: TypeAlias = NDArray[Any]
-# pandas is optional, so its types cannot be named.
+# The libraries of data frames are optional, so their types cannot be named.
 Table: TypeAlias = Any
 """An array, a DataFrame, or whatever converts to one, with a row for each example."""
-Column: TypeAlias = Any
-"""A `pandas.Series`."""
-
-_NUMBERS_AS_OBJECTS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean"}
-
-
-def is_data_frame(x: object) -> bool:
-    """Whether `x` is a pandas DataFrame, without importing pandas."""
-    return isinstance(x, getattr(sys.modules.get("pandas"), "DataFrame", ()))
 
 
 def as_table(x: Table, *, preprocess: bool, may_miss: bool = False) -> Table:
     """Returns `x` as a DataFrame to encode or as an array of numbers, or says what is wrong."""
-    x = _as_frame(x)
+    x = as_frame(x)
     if not (preprocess and is_data_frame(x)):
         x = _as_array(x)
     if 0 in x.shape:
         raise ValueError(f"x is empty: it has shape {x.shape}")
-    _check_finite(x, may_miss=may_miss or (preprocess and x.ndim == 2))
+    _check_finite(x, may_miss=may_miss or (preprocess and len(x.shape) == 2))
     return x
 
 
@@ -45,7 +45,7 @@ def plain_array(values: Table) -> NumpyArray:
 
 def take_rows(x: Table, rows: NumpyArray) -> Table:
     """Selects rows by position."""
-    return x.iloc[rows] if is_data_frame(x) else x[rows]
+    return x.iloc[rows] if is_pandas_frame(x) else x[rows]
 
 
 def storable(value: Hashable) -> Hashable:
@@ -57,13 +57,14 @@ def storable(value: Hashable) -> Hashable:
 
 def column_names(x: Table) -> list[Hashable] | None:
     """Returns the names of a DataFrame's columns, or `None` for an array."""
-    x = _as_frame(x)
+    x = as_frame(x)
     return list(map(storable, x.columns)) if is_data_frame(x) else None
 
 
 def columns_by_name(x: Table, names: Sequence[Hashable]) -> Table:
     """Returns the columns that `column_names` listed for another DataFrame, in that order."""
-    x, given = _as_frame(x), column_names(x)
+    x = as_frame(x)
+    given = column_names(x)
     if given is None:
         raise ValueError(
             f"x is a {type(x).__name__}, but the model was fitted on a DataFrame: pass one with "
@@ -83,7 +84,7 @@ def columns_by_name(x: Table, names: Sequence[Hashable]) -> Table:
             f"several columns are named {_listed(repeated[:1])}, so they cannot be matched by "
             "name: pass exactly the columns that the model was fitted on, in their order"
         )
-    return x.iloc[:, [positions[name] for name in names]]
+    return take_columns(x, [positions[name] for name in names])
 
 
 def _listed(names: Sequence[Hashable]) -> str:
@@ -91,49 +92,24 @@ def _listed(names: Sequence[Hashable]) -> str:
     return ", ".join(shown) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
 
 
-def _as_frame(x: Table) -> Table:
-    return x.to_frame() if hasattr(x, "to_frame") and not is_data_frame(x) else x
-
-
-def holds_numbers(column: Column) -> bool:
-    """Whether the column is standardised, rather than one-hot encoded."""
-    if column.dtype == object:
-        return sys.modules["pandas"].api.types.infer_dtype(column) in _NUMBERS_AS_OBJECTS
-    return column.dtype.kind in "biufmM"
-
-
-def numbers(column: Column) -> NumpyArray:
-    """Returns the column as floats, with dates and durations in seconds."""
-    if column.dtype.kind == "M":
-        column = column - sys.modules["pandas"].Timestamp(0, tz=column.dt.tz)
-    if column.dtype.kind == "m":
-        column = column.dt.total_seconds()
-    try:
-        return np.asarray(column.to_numpy(dtype=np.float64, na_value=np.nan))
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"the column {column.name!r} mixes numbers with other values ({error}): "
-            "give it a numeric or a categorical dtype"
-        ) from None
-
-
 def categories(column: Column) -> list[Hashable]:
-    """Returns the column's values, with `None` for a missing one."""
-    values = column.tolist()
+    """Returns the column's values, with `None` for a missing one, or raises if they are lists."""
+    values = column.cells()
     for kind in dict.fromkeys(map(type, values)):
         if not issubclass(kind, Hashable):
             raise ValueError(
                 f"the column {column.name!r} has cells of type {kind.__name__}: "
                 "give each value a column of its own, or pass x as one array"
             )
-    pairs = zip(values, column.isna().tolist(), strict=True)
-    return [None if is_missing else value for value, is_missing in pairs]
+    return values
 
 
 def _as_array(x: Table) -> NumpyArray:
-    if is_data_frame(x) and all(holds_numbers(column) for _, column in x.items()):
-        is_plain = x.to_numpy().dtype.kind in "biuf"
-        x = x.to_numpy() if is_plain else np.transpose([numbers(c) for _, c in x.items()])
+    if is_data_frame(x):
+        columns = columns_of(x)
+        x = np.asarray(unwrapped(x))
+        if x.dtype.kind not in "biuf" and all(column.holds != "categories" for column in columns):
+            x = np.transpose([column.numbers() for column in columns])
     array = plain_array(x.toarray() if hasattr(x, "toarray") else x)
     if array.dtype.kind not in "biuf" or array.ndim == 0:
         raise ValueError(
@@ -145,7 +121,8 @@ def _as_array(x: Table) -> NumpyArray:
 
 def _check_finite(x: Table, *, may_miss: bool) -> None:
     if is_data_frame(x):
-        parts = [(f"the column {n!r}", numbers(c)) for n, c in x.items() if holds_numbers(c)]
+        numeric = [column for column in columns_of(x) if column.holds != "categories"]
+        parts = [(f"the column {column.name!r}", column.numbers()) for column in numeric]
     else:
         parts = [("x", x)]
     for name, values in parts:

@@ -142,7 +142,7 @@ Problem = Classification | Regression
 
 
 def pose_problem(learner: Recipe, y: Table, *, n_rows: int) -> tuple[Problem, NumpyArray]:
-    """Returns the problem that the targets pose_problem, and the targets as it takes them."""
+    """Returns the problem that the targets pose, and the targets as it takes them."""
     values = _as_targets(y)
     if len(values) != n_rows:
         raise ValueError(
@@ -168,7 +168,11 @@ def _as_targets(y: Table) -> NumpyArray:
         values = np.array(y, object)  # Or a NaN among strings would become the label "nan".
     if values.ndim == 0 or values.size == 0:
         raise ValueError(f"y must hold a target for each row, but got {y!r}")
-    is_missing = np.asarray(y.isna()) if hasattr(y, "isna") else np.zeros(values.shape, bool)
+    is_missing = np.zeros(values.shape, bool)
+    if hasattr(y, "isna"):
+        is_missing = np.asarray(y.isna())
+    elif hasattr(y, "is_null"):  # NumPy reads a null in an Arrow dictionary as some category.
+        is_missing = np.asarray(y.is_null())
     if values.dtype.kind in "OT" and not is_missing.any():
         is_missing = np.equal(values.astype(object), np.array(None)) | (values != values)
         values = np.array(values.tolist())

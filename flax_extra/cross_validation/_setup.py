@@ -13,8 +13,14 @@ import optax
 
 import flax_extra
 from flax_extra.cross_validation._encoders import Encoder
-from flax_extra.cross_validation._features import NumpyArray, Table, is_data_frame, take_rows
+from flax_extra.cross_validation._features import NumpyArray, Table, take_rows
 from flax_extra.cross_validation._fit import check_one_array
+from flax_extra.cross_validation._frames import (
+    columns_of,
+    is_data_frame,
+    is_pandas_frame,
+    unwrapped,
+)
 from flax_extra.cross_validation._problems import Problem
 from flax_extra.cross_validation._programs import (
     first_update,
@@ -97,11 +103,21 @@ def _precision(learner: Recipe) -> str:
 def _table_parts(x: Table) -> list[NumpyArray]:
     if not is_data_frame(x):
         return [x]
-    kinds = [
-        (name, str(c.dtype), list(getattr(c.dtype, "categories", []))) for name, c in x.items()
-    ]
-    rows = sys.modules["pandas"].util.hash_pandas_object(x, index=False)
-    return [np.asarray(repr(kinds)), rows.to_numpy()]
+    columns = columns_of(x)
+    kinds = np.asarray(repr([(c.name, str(c.dtype), c.declared) for c in columns]))
+    if is_pandas_frame(x):
+        return [kinds, sys.modules["pandas"].util.hash_pandas_object(x, index=False).to_numpy()]
+    if all(column.holds == "numbers" for column in columns):
+        array = np.asarray(unwrapped(x))
+        if array.dtype.kind in "biuf":  # Stored folders know such a frame by this array.
+            return [array]
+    parts = [kinds]
+    for column in columns:
+        if column.holds == "categories":
+            parts.append(np.frombuffer(repr(column.cells()).encode(), np.uint8))
+        else:
+            parts.append(column.numbers())
+    return parts
 
 
 def _digest(arrays: Iterable[NumpyArray]) -> str:

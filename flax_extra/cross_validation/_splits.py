@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from flax_extra._internal.checks import whole_number
 from flax_extra.cross_validation._features import NumpyArray, Table
+from flax_extra.cross_validation._frames import unwrapped
 
 _Pair: TypeAlias = tuple[ArrayLike, ArrayLike]
 
@@ -45,7 +46,7 @@ def make_splits(
 ) -> list[list[FoldRows]]:
     """Returns the splits as `[repeat][fold]`."""
     if isinstance(splits, Splitter) and not isinstance(splits, str):
-        rounds = [_from_splitter(splits, x, y, groups) for _ in range(n_repeats)]
+        rounds = [_from_splitter(splits, unwrapped(x), y, groups) for _ in range(n_repeats)]
         return [repeat for repeats in rounds for repeat in repeats]
     if groups is not None:
         raise ValueError("groups needs a splitter that uses them: pass splits=GroupKFold(...)")
