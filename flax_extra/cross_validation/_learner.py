@@ -7,6 +7,7 @@ from flax_extra._internal.output import short_name
 from flax_extra.cross_validation._features import Table, as_table, column_names
 from flax_extra.cross_validation._fit import train_model
 from flax_extra.cross_validation._fitted import FittedLearner, load_fitted
+from flax_extra.cross_validation._numbers_as_text import refuse_numbers_as_text
 from flax_extra.cross_validation._problems import pose_problem
 from flax_extra.cross_validation._recipe import Recipe
 
@@ -26,7 +27,8 @@ class Learner(Recipe):
         task: `"classification"` or `"regression"`. By default float targets mean regression.
         loss: A function of `(outputs, targets)` that returns the batch's mean. Classes come as
             indices into the sorted labels, and regression outputs in the targets' shape. By
-            default cross-entropy, or the squared error.
+            default cross-entropy, or the squared error. One output a row is never broadcast
+            against the targets, here or in a metric.
         metrics: More such functions by name, for `on_step` and for the scores. One that is
             marked by `whole_set` gets a test fold as NumPy arrays, and gives a score only.
         preprocess: Whether to standardise and encode a DataFrame or a 2-D float array and, under
@@ -52,6 +54,7 @@ class Learner(Recipe):
             ['yes', 'no']
         """
         table = as_table(x, preprocess=self.preprocess)
+        refuse_numbers_as_text(table)
         problem, targets = pose_problem(self, y, n_rows=len(table))
         return FittedLearner(train_model(self, problem, table, targets), column_names(x))
 

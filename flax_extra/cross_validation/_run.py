@@ -8,6 +8,7 @@ from flax_extra._internal.checks import whole_number
 from flax_extra.cross_validation._features import Table, as_table, take_rows
 from flax_extra.cross_validation._fit import Fold, train_model
 from flax_extra.cross_validation._learner import Learner
+from flax_extra.cross_validation._numbers_as_text import refuse_numbers_as_text
 from flax_extra.cross_validation._problems import pose_problem
 from flax_extra.cross_validation._result import CrossValidationResult, FoldResult
 from flax_extra.cross_validation._setup import describe_setup
@@ -58,6 +59,7 @@ def cross_validate(
         )
     n_repeats = whole_number("n_repeats", n_repeats)
     x = as_table(x, preprocess=learner.preprocess)
+    refuse_numbers_as_text(x)
     problem, y = pose_problem(learner, y, n_rows=len(x))
     stratify = problem.classes is not None
     plan = make_splits(
