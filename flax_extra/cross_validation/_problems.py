@@ -1,5 +1,6 @@
 """Classification and regression: their targets, losses, predictions and scores."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
@@ -12,6 +13,7 @@ import optax
 from flax_extra._internal.whole_set import WholeSet
 from flax_extra.cross_validation._encoders import Scaler
 from flax_extra.cross_validation._features import NumpyArray, Table, plain_array
+from flax_extra.cross_validation._pairing import call_row_by_row
 from flax_extra.cross_validation._recipe import Recipe
 from flax_extra.typing import Loss, Metric, Score
 
@@ -28,9 +30,9 @@ class Classification:
 
     def __init__(self, learner: Recipe, classes: NumpyArray) -> None:
         self.classes = classes
-        self.loss: Loss = learner.loss or self._cross_entropy
-        self._own_metrics = learner.metrics or {}
-        self.metrics = _per_batch({"accuracy": self._accuracy, **self._own_metrics})
+        self.loss = _own_loss(learner) or self._cross_entropy
+        self.metrics = {"accuracy": self._accuracy, **_per_batch_metrics(learner)}
+        self._scored = {**(learner.metrics or {}), "loss": learner.loss or self._cross_entropy}
 
     def target_scaler(self, y: NumpyArray) -> None:
         """Classes have no units."""
@@ -47,8 +49,7 @@ class Classification:
     def scores(self, outputs: NumpyArray, y: NumpyArray) -> dict[str, float]:
         # In double precision, so that it equals the accuracy of the predictions exactly.
         accuracy = float(np.mean(self.predictions(outputs).values == self.classes[y]))
-        own = {**self._own_metrics, "loss": self.loss}
-        return {"accuracy": accuracy, **_evaluate(own, outputs, y)}
+        return {"accuracy": accuracy, **_evaluate(self._scored, outputs, y)}
 
     def _logits(self, outputs: Outputs) -> Outputs:
         n_classes = len(self.classes)
@@ -82,9 +83,11 @@ class Regression:
         self.row_shape = row_shape
         # A user's loss may depend on the units, as a Poisson loss does.
         self._standardises = learner.preprocess and learner.loss is None
-        self._loss = learner.loss or _squared_error
-        self._own_metrics = learner.metrics or {}
-        metrics = _per_batch({"mae": _absolute_error, **self._own_metrics})
+        self._loss = _own_loss(learner) or _squared_error
+        self._scored = dict(learner.metrics or {})
+        if learner.loss is not None:
+            self._scored["loss"] = learner.loss
+        metrics = {"mae": _absolute_error, **_per_batch_metrics(learner)}
         self.metrics = {name: self._in_units(metric) for name, metric in metrics.items()}
 
     def loss(self, outputs: jax.Array, y: jax.Array, *scaler: jax.Array) -> Score:
@@ -110,11 +113,7 @@ class Regression:
             "mae": float(np.abs(outputs - y).mean()),
             "r2": float(np.mean(1 - errors / y.var(axis=0))) if varies else math.nan,
             "loss": float(errors.mean()),
-        } | _evaluate(self._own_scores(), outputs, y)
-
-    def _own_scores(self) -> dict[str, Metric]:
-        own_loss = {} if self._loss is _squared_error else {"loss": self._loss}
-        return {**self._own_metrics, **own_loss}
+        } | _evaluate(self._scored, outputs, y)
 
     def target_scaler(self, y: NumpyArray) -> Scaler:
         return Scaler.fit(y) if self._standardises else Scaler(np.zeros(1), np.ones(1))
@@ -171,7 +170,8 @@ def _as_targets(y: Table) -> NumpyArray:
     is_missing = np.zeros(values.shape, bool)
     if hasattr(y, "isna"):
         is_missing = np.asarray(y.isna())
-    elif hasattr(y, "is_null"):  # NumPy reads a null in an Arrow dictionary as some category.
+    elif hasattr(y, "is_null") and hasattr(y, "to_pylist"):
+        # NumPy reads a null in an Arrow dictionary as some category.
         is_missing = np.asarray(y.is_null())
     if values.dtype.kind in "OT" and not is_missing.any():
         is_missing = np.equal(values.astype(object), np.array(None)) | (values != values)
@@ -184,8 +184,18 @@ def _as_targets(y: Table) -> NumpyArray:
     return values if values.dtype.kind != "O" else values.astype(str)
 
 
-def _per_batch(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
-    return {name: metric for name, metric in metrics.items() if not isinstance(metric, WholeSet)}
+def _own_loss(learner: Recipe) -> Loss | None:
+    if learner.loss is None:
+        return None
+    return functools.partial(call_row_by_row, "the loss", learner.loss)
+
+
+def _per_batch_metrics(learner: Recipe) -> dict[str, Metric]:
+    return {
+        name: functools.partial(call_row_by_row, f"the metric {name!r}", metric)
+        for name, metric in (learner.metrics or {}).items()
+        if not isinstance(metric, WholeSet)
+    }
 
 
 def _evaluate(
@@ -194,15 +204,13 @@ def _evaluate(
     scores: dict[str, float] = {}
     for given_name, metric in metrics.items():
         convert = np.array if isinstance(metric, WholeSet) else jnp.asarray
-        result = metric(convert(outputs), convert(y))
-        for name, score in (
-            result if isinstance(result, Mapping) else {given_name: result}
-        ).items():
+        result = call_row_by_row(repr(given_name), metric, convert(outputs), convert(y))
+        named = result if isinstance(result, Mapping) else {given_name: result}
+        for name, score in named.items():
             if name in scores:
                 raise ValueError(f"two of the learner's scores are named {name!r}: rename one")
-            scores[name] = np.asarray(
-                score[0] if isinstance(score, tuple | list) else score, float
-            ).item()
+            mean = score[0] if isinstance(score, tuple | list) else score
+            scores[name] = np.asarray(mean, float).item()
     return scores
 
 
