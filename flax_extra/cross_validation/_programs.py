@@ -11,24 +11,43 @@ import hashlib
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
 from flax.errors import InvalidRngError
 
+from flax_extra._internal.jax_internals import hidden_constants
 from flax_extra.cross_validation._features import NumpyArray
 from flax_extra.optimizer import value_and_grad
 from flax_extra.random import into_collection
 from flax_extra.step import Modes
-from flax_extra.typing import Apply, Params, PyTree, Variables
+from flax_extra.typing import Apply, Loss, Params, PyTree, Variables
 
 
-def program_text(function: Callable[..., PyTree], *arguments: PyTree) -> str:
-    """Lowers a function, without compiling it."""
+def lower(function: Callable[..., PyTree], *arguments: PyTree) -> jax.stages.Lowered:
+    """Makes a function's program, without compiling it."""
     # The text holds the function's name, which the lambda hides.
-    return jax.jit(lambda *values: function(*values)).lower(*arguments).as_text()
+    return jax.jit(lambda *values: function(*values)).lower(*arguments)
 
 
-def program_digest(function: Callable[..., PyTree], *arguments: PyTree) -> str:
-    return hashlib.sha256(program_text(function, *arguments).encode()).hexdigest()
+def program_digest(program: jax.stages.Lowered) -> str:
+    """Returns a hash of the text, followed by one of any large constants that it leaves out."""
+    text = program.as_text()
+    digest = hashlib.sha256(text.encode()).hexdigest()
+    if "jax.const = true" not in text:
+        return digest
+    constants = hidden_constants(program)
+    if constants is None:
+        raise RuntimeError(
+            f"JAX {jax.__version__} hides the arrays that a function closes over, so a stored "
+            "model or loss could not be recognised: install an earlier JAX"
+        )
+    of_constants = hashlib.sha256()
+    for constant in constants:
+        if jnp.issubdtype(constant.dtype, jax.dtypes.prng_key):
+            constant = jax.random.key_data(constant)
+        of_constants.update(np.asarray(constant).tobytes())
+    return f"{digest}+{of_constants.hexdigest()}"
 
 
 def apply_with_key(
@@ -52,6 +71,15 @@ def in_both_modes(model: Modes, key: jax.Array, x: NumpyArray) -> PyTree:
     outputs, state = apply_with_key(model.train_apply, variables, x, key, mutable=True)
     evaluated = apply_with_key(model.eval_apply, variables, x, key, mutable=False)
     return variables, ((outputs,), state), ((evaluated,), {})
+
+
+def loss_gradient(loss: Loss, outputs: jax.Array, *targets: NumpyArray) -> PyTree:
+    """Shows what the loss's value does not: a `stop_gradient`, or a custom derivative."""
+
+    def mean(outputs: jax.Array) -> jax.Array:
+        return jnp.sum(jax.tree.leaves(loss(outputs, *targets))[0], dtype=float)
+
+    return jax.grad(mean)(outputs)
 
 
 def first_update(

@@ -26,6 +26,8 @@ from flax_extra.cross_validation._programs import (
     first_update,
     in_both_modes,
     is_plain_optax,
+    loss_gradient,
+    lower,
     program_digest,
 )
 from flax_extra.cross_validation._recipe import Recipe
@@ -79,16 +81,22 @@ def describe_setup(
     model = modes(learner.model)
     run_model = functools.partial(in_both_modes, model)
     update = functools.partial(first_update, model, learner.optimizer)
+    gradient = functools.partial(loss_gradient, problem.loss)
     targets = problem.training_targets(y[batch])
     key = jax.random.key(0)
     with allowing_fused_attention(as_policy(learner.precision)):
         variables, ((outputs,), _), _ = jax.eval_shape(run_model, key, inputs)
         check_one_array(outputs)
-        programs = {
-            "model": program_digest(run_model, key, inputs),
-            "loss": program_digest(problem.loss, outputs, *targets),
-            "optimizer": program_digest(update, key, variables, inputs),
+        lowered = {
+            "model": lower(run_model, key, inputs),
+            "loss": lower(problem.loss, outputs, *targets),
+            "loss gradient": lower(gradient, outputs, *targets),
+            "optimizer": lower(update, key, variables, inputs),
         }
+    programs = {name: program_digest(program) for name, program in lowered.items()}
+    if problem.classes is None and learner.preprocess:
+        # The default loss gets standardised targets, and the same function from a user does not.
+        programs["loss units"] = "standardised" if learner.loss is None else "original"
     state = jax.eval_shape(learner.optimizer.init, variables["params"])
     return Setup(settings, programs, versions, is_plain_optax(state))
 

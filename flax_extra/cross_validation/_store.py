@@ -98,6 +98,7 @@ class FoldStore:
         for name, value in {"format": _FORMAT, **setup.settings}.items():
             if stored.get(name) != value:
                 raise self._refusal(name)
+        # A folder from an earlier release lacks some of the entries.
         changed = [
             name
             for name, digest in setup.programs.items()
@@ -109,7 +110,10 @@ class FoldStore:
         # No upgrade of this library alone changes the program of one of Optax's optimizers.
         has_same_packages = not (upgraded & stored.keys()) - {"flax_extra version"}
         if changed == ["optimizer"] and setup.has_plain_optimizer and has_same_packages:
-            raise self._refusal("optimizer")
+            digest = setup.programs["optimizer"]
+            # Earlier releases stored the hash of the text, without that of the constants.
+            if not digest.startswith(str(stored["optimizer"])):
+                raise self._refusal("optimizer")
         return changed
 
     def _refusal(self, name: str) -> ValueError:

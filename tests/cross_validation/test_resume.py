@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 import flax.linen as nn
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
@@ -105,6 +107,45 @@ def test_a_changed_setup_is_refused_and_nothing_is_lost(folder, change):
     with pytest.raises(ValueError, match=rf"different set-up, with changed {next(iter(change))}"):
         run(folder, **change)
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def _squared_error(outputs, y):
+    return jnp.square(outputs - y).mean()
+
+
+def _weighted_by(weights):
+    return lambda outputs, y: _squared_error(outputs * weights[y.astype(int)], y)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (None, _squared_error),
+        (lambda z, y: (z * z).mean(), lambda z, y: (z * jax.lax.stop_gradient(z)).mean()),
+        (_weighted_by(jnp.ones(5000)), _weighted_by(jnp.ones(5000).at[2].set(2))),
+    ],
+    ids=["units", "gradient", "constant"],
+)
+def test_a_loss_that_looks_the_same_but_trains_differently_is_refused(first, second, tmp_path):
+    options = {"model": nn.Dense(1), "task": "regression", "n_epochs": 1, "splits": 2}
+    run(tmp_path, loss=first, **options)
+    with pytest.raises(ValueError, match="with changed loss"):
+        run(tmp_path, loss=second, **options)
+
+
+def test_stored_files_hold_no_path_or_text_of_a_closure(tmp_path):
+    settings = {"scale": 2.0, "key": "not-for-the-public", "folder": str(tmp_path)}
+
+    def loss(logits, y):
+        return settings["scale"] * jnp.square(logits[:, 0] - y).mean()
+
+    run(tmp_path, loss=loss, n_epochs=1)
+    dataclasses.replace(LEARNER, loss=loss, n_epochs=1).fit(X, Y).save(tmp_path)
+    contents = [path.read_bytes() for path in tmp_path.iterdir()]
+    assert len(contents) == 5
+    for private in settings["key"], str(tmp_path), str(Path(__file__).parents[2]), sys.prefix:
+        for encoding in "utf-8", "utf-32-le":
+            assert not any(private.encode(encoding) in content for content in contents)
 
 
 def test_folds_of_an_unknown_setup_are_refused(folder):
