@@ -188,12 +188,13 @@ class Encoder:
             cast = x.astype(self.dtype, copy=False)
         return cast if cast is x or np.array_equal(cast, x) else x
 
-    def sample(self, n_rows: int) -> NumpyArray:
+    def sample(self, n_rows: int, magnitude: int = 1) -> NumpyArray:
         """Returns made-up inputs, the same in every process."""
         shape = (n_rows, *self.row_shape)
         fractions = np.arange(math.prod(shape)).reshape(shape) * 0.618 % 1
-        is_float = np.dtype(self.dtype).kind == "f"
-        return (4 * fractions - 2 if is_float else fractions.round()).astype(self.dtype)
+        if np.dtype(self.dtype).kind == "f":
+            return (magnitude * (4 * fractions - 2)).astype(self.dtype)
+        return (magnitude * fractions).round().astype(self.dtype)
 
     @classmethod
     def from_dict(cls, fields: PyTree) -> Self:

@@ -1,6 +1,7 @@
 """A model that was trained on all the rows, to use on new ones."""
 
 import dataclasses
+import functools
 import io
 import json
 import os
@@ -15,6 +16,7 @@ from flax_extra._internal.json_values import Arrays, from_json, to_json
 from flax_extra._internal.output import short_name
 from flax_extra._internal.trees import by_name, with_leaves
 from flax_extra._runtime.processes import on_first, to_host
+from flax_extra.cross_validation._behaviour import behaves_as, behaviour_of, gives_format_1_outputs
 from flax_extra.cross_validation._encoders import Encoder, Scaler
 from flax_extra.cross_validation._features import (
     NumpyArray,
@@ -28,16 +30,14 @@ from flax_extra.cross_validation._problems import (
     Predictions,
     Regression,
 )
+from flax_extra.cross_validation._programs import initial_variables
 from flax_extra.cross_validation._recipe import Recipe
-from flax_extra.random import into_collection
-from flax_extra.step import Streams, modes
+from flax_extra.step import modes
 from flax_extra.typing import PyTree, Variables
 
 _FILE = "fitted.npz"
-_FORMAT = 1
-_N_SAMPLE_ROWS = 4
-# Of the largest output. It allows for another device, which may multiply in half precision.
-_SAMPLE_TOLERANCE = 0.05
+_FORMAT = 2
+_READABLE_FORMATS = (1, 2)
 
 
 class FittedLearner:
@@ -95,7 +95,7 @@ class FittedLearner:
             "target_shape": problem.row_shape if isinstance(problem, Regression) else None,
             "target_scaler": trained.target_scaler and dataclasses.asdict(trained.target_scaler),
             "variables": by_name(trained.variables),
-            "sample_outputs": _sample_outputs(trained),
+            "behaviour": behaviour_of(trained),
         }
         content = _pack(fields)
         on_first(lambda: write_whole(path, content))
@@ -140,19 +140,24 @@ def load_fitted(learner: Recipe, folder: str | os.PathLike[str]) -> FittedLearne
         raise ValueError(f"{path} holds another model's weights: {difference}; {advice}")
     variables = with_leaves(like, stored)
     trained = Trained(learner, problem, encoder, scaler and Scaler(**scaler), variables)
-    if not _is_close(_sample_outputs(trained), fields["sample_outputs"]):
+    if "behaviour" in fields:
+        is_same = behaves_as(trained, fields["behaviour"])
+    else:
+        is_same = gives_format_1_outputs(trained, fields["sample_outputs"])
+    if not is_same:
         raise ValueError(
             f"with the weights in {path}, this model gives other outputs than the saved one did, "
-            f"as after a change of activation: {advice}"
+            f"as after a change of activation: {advice}. To try them in another "
+            "model on purpose, pass that result's .variables to the other's apply"
         )
     return FittedLearner(trained, fields["columns"])
 
 
 def _shapes(learner: Recipe, encoder: Encoder, stored: Variables) -> Variables:
     """Returns the shapes of the model's variables, without the collections that training drops."""
-    keys = into_collection(jax.random.key(0), Streams().for_init)
-    shapes = jax.eval_shape(modes(learner.model).init, keys, encoder.sample(1))
-    kept = {"params", *(name.partition("/")[0] for name in stored)}
+    init = functools.partial(initial_variables, modes(learner.model))
+    shapes = jax.eval_shape(init, jax.random.key(0), encoder.sample(1))
+    kept = {"params", "batch_stats", *(name.partition("/")[0] for name in stored)}
     return {name: collection for name, collection in shapes.items() if name in kept}
 
 
@@ -164,16 +169,6 @@ def _first_difference(stored: Variables, wanted: Variables) -> str | None:
         if there != here:
             return f"{name} {there} in the file, but {here} in the model"
     return None
-
-
-def _sample_outputs(trained: Trained) -> NumpyArray:
-    """Shows what the model computes, which the shapes of its weights do not."""
-    return trained.apply(trained.encoder.sample(_N_SAMPLE_ROWS))
-
-
-def _is_close(found: NumpyArray, saved: NumpyArray) -> bool:
-    margin = _SAMPLE_TOLERANCE * np.abs(saved).max(initial=0, where=np.isfinite(saved))
-    return found.shape == saved.shape and np.allclose(found, saved, atol=margin, equal_nan=True)
 
 
 def _pack(fields: PyTree) -> bytes:
@@ -188,7 +183,7 @@ def _pack(fields: PyTree) -> bytes:
 def _unpack(content: bytes) -> PyTree:
     with np.load(io.BytesIO(content), allow_pickle=False) as stored:
         header = json.loads(stored["header"].item())
-        if header["format"] != _FORMAT:
-            raise ValueError(f"it has format {header['format']}, and this version reads {_FORMAT}")
+        if header["format"] not in _READABLE_FORMATS:
+            raise ValueError(f"it has format {header['format']}, from a later version")
         # NumPy's format stores bfloat16 as plain bytes.
         return from_json(header["fields"], lambda ref: stored["/".join(ref.at)].view(ref.dtype))

@@ -17,6 +17,7 @@ from flax_extra.cross_validation import Learner, cross_validate
 from flax_extra.nnx import adapt
 from flax_extra.optimizer import average_weights
 from tests.cross_validation.models import MLP, blobs
+from tests.cross_validation.released import two_layers
 from tests.toys import run_python
 
 X, Y = blobs()
@@ -115,6 +116,20 @@ def test_another_model_and_a_damaged_file_are_refused(folder):
     file.write_bytes(content)
     with pytest.raises(ValueError, match="cannot be read"):
         LEARNER.load(folder)
+
+
+@pytest.mark.parametrize("precision", [None, "bfloat16"])
+def test_another_activation_is_refused_and_another_spelling_is_not(precision, tmp_path):
+    def learner(activation):
+        return Learner(two_layers(activation), n_epochs=1, precision=precision)
+
+    fitted = learner(nn.relu).fit(X, X[:, 0])
+    fitted.save(tmp_path)
+    for activation in nn.leaky_relu, nn.relu6, nn.gelu:
+        with pytest.raises(ValueError, match="gives other outputs"):
+            learner(activation).load(tmp_path)
+    loaded = learner(lambda x: x * (x > 0)).load(tmp_path)
+    np.testing.assert_allclose(loaded.predict(X), fitted.predict(X), rtol=1e-6)
 
 
 @pytest.mark.slow

@@ -5,13 +5,14 @@ import json
 import shutil
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import numpy as np
 import optax
 import pytest
 
-from flax_extra.cross_validation import cross_validate
-from tests.cross_validation.released import SETUPS
+from flax_extra.cross_validation import Learner, cross_validate
+from tests.cross_validation.released import SETUPS, two_layers
 
 STORED = Path(__file__).parent / "stored"
 RELEASES = ["ac72fe7", "b304279"]
@@ -98,3 +99,11 @@ def test_a_fitted_learner_predicts_as_it_did(name):
     # One rounding of a bfloat16 is 0.4% of it, and may go the other way on another processor.
     margin = 1e-5 if learner.precision is None else 2e-2
     np.testing.assert_allclose(predict(x), np.load(folder / "predicted.npy"), atol=margin)
+
+
+def test_a_fitted_learner_needs_its_activation_but_not_its_precision():
+    folder = STORED / "b304279" / "fitted"
+    with pytest.raises(ValueError, match="gives other outputs"):
+        Learner(two_layers(nn.leaky_relu)).load(folder / "numbers")
+    predictions = Learner(two_layers(nn.relu)).load(folder / "polars").predict(SETUPS["polars"][1])
+    np.testing.assert_allclose(predictions, np.load(folder / "polars/predicted.npy"), atol=0.05)
