@@ -29,7 +29,12 @@ def parameters(learner: Learner) -> dict[str, str]:
     fields = {f"model.{_name(name)}": value for name, value in fields_of(learner.model).items()}
     # The setting "model" describes every field, so those left out still tell set-ups apart.
     kept = itertools.islice((settings | fields).items(), _MAX_PARAMETERS)
-    return {name: shortened(describe(value), 2048) for name, value in kept}
+    values = {name: shortened(describe(value), 2048) for name, value in kept}
+    # These hold one of this library's own words, and so need no hiding.
+    values["task"] = repr(learner.task)
+    if isinstance(learner.precision, str):
+        values["precision"] = repr(learner.precision)
+    return values
 
 
 def to_flow(learner: Learner, extension: openml.extensions.Extension) -> openml.OpenMLFlow:

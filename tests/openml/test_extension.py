@@ -1,11 +1,14 @@
 import dataclasses
+import functools
 import importlib
 import os
 import re
 import sys
+import types
 from pathlib import Path
 
 import flax.linen as nn
+import jax
 import numpy as np
 import optax
 import pytest
@@ -201,6 +204,76 @@ def test_a_model_with_many_fields_has_few_parameters_and_is_still_told_apart(ope
 def test_what_a_short_repr_leaves_out_tells_set_ups_apart(openml, model):
     assert parameters(openml, model(4)) == parameters(openml, model(4))
     assert parameters(openml, model(4)) != parameters(openml, model(5))
+
+
+@dataclasses.dataclass
+class _Settings:
+    token: object
+
+
+class _Printable:
+    def __init__(self, text):
+        self.__name__ = text
+
+    def __repr__(self):
+        return f"Client({self.__name__})"
+
+
+class _Labelled(MLP):
+    label: object = None
+
+
+def _loss(outputs, y, note=None):
+    return outputs.mean()
+
+
+_HOLDERS = {
+    "closure": lambda held: {"loss": lambda outputs, y: _loss(outputs, y, held)},
+    "default": lambda held: {"loss": lambda outputs, y, note=held: outputs.mean()},
+    "jit": lambda held: {"loss": jax.jit(lambda outputs, y: _loss(outputs, y, held))},
+    "partial": lambda held: {"loss": functools.partial(_loss, note=held)},
+    "schedule": lambda held: {"optimizer": optax.sgd(lambda step: 0.1 * bool(held))},
+    "field": lambda held: {"model": _Labelled(3, label=held)},
+    "nnx": lambda held: {"model": adapt(lambda rngs: nnx.Linear(3, len(held), rngs=rngs))},
+}
+_CONTAINERS = [
+    str,
+    str.encode,
+    Path,
+    _Settings,
+    _Printable,
+    np.str_,
+    lambda text: {"key": [text]},
+    lambda text: {text: 1},
+    lambda text: {text},
+    lambda text: np.array([text]),
+    lambda text: np.array([text], object),
+    lambda text: np.array([(text, 1)], [("key", "U40"), ("n", int)]),
+    lambda text: types.SimpleNamespace(key=text),
+    lambda text: text.join,
+]
+
+
+@pytest.mark.parametrize("holder", _HOLDERS.values(), ids=_HOLDERS)
+def test_a_flow_shows_no_string_or_path_but_tells_them_apart(openml, holder):
+    def published(held):
+        metrics = {"watch": lambda outputs, y: _loss(outputs, y, held)}
+        learner = dataclasses.replace(LEARNER, metrics=metrics, **holder(held))
+        return openml.extensions.get_extension_by_model(learner).model_to_flow(learner)._to_xml()
+
+    for contain in _CONTAINERS:
+        text = published(contain("/srv/private/one"))
+        assert "private" not in text
+        assert str(Path(__file__).parent) not in text
+        assert text == published(contain("/srv/private/one"))
+        assert text != published(contain("/srv/private/two"))
+
+
+def test_two_losses_on_one_line_are_told_apart(openml):
+    losses = [lambda z, y: (z - y).mean(), lambda z, y: (z - y).sum()]
+    learners = [Learner(MLP(3), loss=loss) for loss in losses]
+    first, second = map(openml.extensions.get_extension_by_model(LEARNER).model_to_flow, learners)
+    assert first.parameters["loss"] != second.parameters["loss"]
 
 
 def test_a_learner_for_the_other_kind_of_task_is_refused(table_task):
