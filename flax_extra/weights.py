@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 
 from flax_extra._internal.checks import floating_dtype, optional_import
 from flax_extra._internal.files import local_folder, replacing, write_whole
-from flax_extra._internal.trees import by_name, leaves, path_name
-from flax_extra._runtime.processes import on_first, to_host
+from flax_extra._internal.trees import by_name, leaves, path_name, to_host
+from flax_extra._runtime.processes import on_first
 from flax_extra.typing import PyTree
 
 __all__ = ["load_weights", "save_weights"]

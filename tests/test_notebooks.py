@@ -4,14 +4,15 @@ import copy
 import math
 import re
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
 
 from flax_extra.model import load_gpt2
 from flax_extra.weights import load_weights
 from tests.model.tiny_gpt2 import TEXT, write_tiny_gpt2
 from tests.toys import ROOT
+
+nbformat = pytest.importorskip("nbformat")
+NotebookClient = pytest.importorskip("nbclient").NotebookClient
 
 NOTEBOOKS = ROOT / "notebooks"
 

@@ -12,10 +12,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.typing import ArrayLike
 
+from flax_extra._internal.jax_internals import (
+    JaxprEqn,
+    Literal,
+    Var,
+    current_name_stack,
+    jaxprs_in_params,
+    new_name_stack,
+    user_context,
+)
 from flax_extra.typing import PyTree
 
 P = ParamSpec("P")
@@ -116,6 +123,19 @@ def holds_product(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in PRODUCTS or any(map(holds_product, inner))
 
 
+def scopes_of(eqn: JaxprEqn) -> list[str]:
+    """The named scopes that the equation was traced in, such as the names of Flax modules."""
+    [scope] = new_name_stack().extend("any").stack
+    return [entry.name for entry in eqn.source_info.name_stack.stack if type(entry) is type(scope)]
+
+
+def is_under(eqn: JaxprEqn, transformation: str) -> bool:
+    """Whether a transformation, such as "transpose", is in the equation's name stack."""
+    [wanted] = new_name_stack().transform(transformation).stack
+    entries = eqn.source_info.name_stack.stack
+    return any(type(entry) is type(wanted) and entry == wanted for entry in entries)
+
+
 def bind(eqn: JaxprEqn, *operands: ArrayLike, **changes: object) -> list[jax.Array]:
     """Applies the equation's primitive to new operands, with some of its parameters changed."""
     params = eqn.primitive.get_bind_params({**eqn.params, **changes})
@@ -169,8 +189,8 @@ def evaluate(
     for index, eqn in enumerate(inner.eqns):
         operands = [read(atom) for atom in eqn.invars]
         # Profiles and error messages go on pointing at the model's own lines.
-        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        origin = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+        names = current_name_stack() + eqn.source_info.name_stack
+        origin = user_context(eqn.source_info.traceback, name_stack=names)
         with origin, eqn.ctx.manager:
             if (index,) in rules:
                 extra = [extras[index,]] if (index,) in extras else []

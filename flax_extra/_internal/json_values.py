@@ -17,8 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from flax_extra._internal.trees import path_name, record
-from flax_extra._runtime.processes import to_host
+from flax_extra._internal.trees import path_name, record, to_host
 from flax_extra.typing import PyTree
 
 Json: TypeAlias = Any

@@ -6,8 +6,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from flax.core.meta import AxisMetadata
 from flax.traverse_util import unflatten_dict
+from jax.experimental import multihost_utils
+from jax.typing import ArrayLike
+from numpy.typing import NDArray
 
 from flax_extra.typing import Params, PyTree
 
@@ -80,6 +84,15 @@ def without(params: Params, names: Collection[str]) -> Params:
         return params
     kept = ((path, leaf) for path, leaf in leaves(params, ()) if path_name(path) not in names)
     return unflatten_dict(dict(kept))
+
+
+def to_host(array: ArrayLike) -> NDArray[np.generic]:
+    """Returns a whole array. If other processes hold shards of it, all must call this."""
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
+        array = multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)
 
 
 @functools.cache

@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
 from flax_extra._runtime import key_value_store as store
@@ -84,15 +83,6 @@ def gather_rows(rows: NDArray[Scalar], lengths: Sequence[int]) -> list[NDArray[S
 def gather_json(message: T) -> list[T]:
     """Returns each process's `message`, which is made of JSON values."""
     return [json.loads(text) for text in gather_bytes(json.dumps(message).encode())]
-
-
-def to_host(array: ArrayLike) -> NDArray[np.generic]:
-    """Returns a whole array. If other processes hold shards of it, all must call this."""
-    if isinstance(array, jax.Array) and not (
-        array.is_fully_addressable or array.is_fully_replicated
-    ):
-        array = multihost_utils.process_allgather(array, tiled=True)
-    return np.asarray(array)
 
 
 def on_every(action: Callable[[], T]) -> list[T]:

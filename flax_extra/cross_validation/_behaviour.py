@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from flax_extra._runtime.processes import to_host
+from flax_extra._internal.trees import to_host
 from flax_extra.cross_validation._features import NumpyArray
 from flax_extra.cross_validation._fit import Trained
 from flax_extra.cross_validation._programs import apply_with_key, lower, program_digest

@@ -14,8 +14,8 @@ import numpy as np
 from flax_extra._internal.files import local_folder, write_whole
 from flax_extra._internal.json_values import Arrays, from_json, to_json
 from flax_extra._internal.output import short_name
-from flax_extra._internal.trees import by_name, with_leaves
-from flax_extra._runtime.processes import on_first, to_host
+from flax_extra._internal.trees import by_name, to_host, with_leaves
+from flax_extra._runtime.processes import on_first
 from flax_extra.cross_validation._behaviour import behaves_as, behaviour_of, gives_format_1_outputs
 from flax_extra.cross_validation._encoders import Encoder, Scaler
 from flax_extra.cross_validation._features import (

@@ -12,10 +12,10 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Var
 from numpy.typing import NDArray
 
 from flax_extra._internal import jaxpr as core
+from flax_extra._internal.jax_internals import JaxprEqn, Literal, Var
 from flax_extra.diagnosis._on_host import host_copy, run_equation, typed
 from flax_extra.diagnosis._sources import is_transposed
 from flax_extra.typing import PyTree

@@ -5,10 +5,10 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Var
 
 from flax_extra._internal import jaxpr as core
-from flax_extra._runtime.processes import to_host
+from flax_extra._internal.jax_internals import JaxprEqn, Literal, Var
+from flax_extra._internal.trees import to_host
 from flax_extra.typing import PyTree
 
 

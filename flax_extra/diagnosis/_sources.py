@@ -10,10 +10,9 @@ from typing import NamedTuple
 import flax
 import jax
 import optax
-from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from flax_extra._internal import jaxpr as core
+from flax_extra._internal.jax_internals import JaxprEqn, jaxprs_in_params
 
 _PACKAGE = Path(__file__).parents[1]
 _JAX = Path(jax.__file__).parent
@@ -24,8 +23,6 @@ _INSTALLED = tuple(Path(sysconfig.get_path(name)) for name in ("purelib", "platl
 _STANDARD = Path(sysconfig.get_path("stdlib"))
 _JAX_SCOPES = ("checkpoint", "rematted_computation")
 _PREPARATIONS = ("convert_element_type", "broadcast_in_dim", "reshape")
-[_SCOPE] = source_info_util.new_name_stack().extend("name").stack
-[_TRANSPOSE] = source_info_util.new_name_stack().transform("transpose").stack
 
 
 class Frame(NamedTuple):
@@ -45,16 +42,14 @@ class Frame(NamedTuple):
 
 def is_transposed(eqn: JaxprEqn) -> bool:
     """Whether the equation belongs to a backward pass."""
-    stack = eqn.source_info.name_stack.stack
-    return any(type(entry) is type(_TRANSPOSE) and entry == _TRANSPOSE for entry in stack)
+    return core.is_under(eqn, "transpose")
 
 
 def module_of(equations: Sequence[JaxprEqn]) -> str:
     """Returns the named scopes of nested equations, which is the path of a Flax module."""
     path: list[str] = []
     for eqn in equations:
-        entries = eqn.source_info.name_stack.stack
-        names = [entry.name for entry in entries if type(entry) is type(_SCOPE)]
+        names = core.scopes_of(eqn)
         # A backward pass names the scopes again, from the root, after those of its own call.
         root = (path or names)[:1]
         path += [name for name in names if name not in _JAX_SCOPES and "->" not in name]

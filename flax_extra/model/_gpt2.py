@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.files import local_folder, write_whole
-from flax_extra._internal.trees import by_name, with_leaves
-from flax_extra._runtime.processes import on_first, to_host
+from flax_extra._internal.trees import by_name, to_host, with_leaves
+from flax_extra._runtime.processes import on_first
 from flax_extra.model import _gpt2_format
 from flax_extra.model._gpt2_config import SourceConfig, TokenIds, config_files
 from flax_extra.model._tokens import embedding_rows

@@ -13,7 +13,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from flax_extra._internal import jaxpr as core
-from flax_extra._internal.jax_internals import JaxprEqn, Var, new_name_stack, transform_name_stack
+from flax_extra._internal.jax_internals import JaxprEqn, Var, transform_name_stack
 from flax_extra.precision._fused_attention import fused_attention_in
 from flax_extra.typing import PyTree
 
@@ -101,8 +101,7 @@ def _is_cast(eqn: JaxprEqn) -> bool:
 
 def _is_decided(eqn: JaxprEqn) -> bool:
     # The mark is a transformation in the name stack, which tells it from a module of the same name.
-    [entry] = new_name_stack().transform(_DECIDED).stack
-    return any(type(x) is type(entry) and x == entry for x in eqn.source_info.name_stack.stack)
+    return core.is_under(eqn, _DECIDED)
 
 
 def _n_terms(eqn: JaxprEqn) -> int:

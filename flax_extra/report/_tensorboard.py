@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 
 from flax_extra._internal.files import local_folder
 from flax_extra._internal.output import short_name
-from flax_extra._internal.trees import leaves, path_name
-from flax_extra._runtime.processes import on_first, to_host
+from flax_extra._internal.trees import leaves, path_name, to_host
+from flax_extra._runtime.processes import on_first
 from flax_extra.report._closing import Closing
 from flax_extra.report._event_files import EventFiles, Record, new_record, restart_marks
 from flax_extra.report._events import metrics_of

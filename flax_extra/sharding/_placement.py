@@ -85,6 +85,8 @@ class Placement:
             try:
                 return self.traced(trace)
             except ValueError as error:
+                # Flax raises inside `init`, before any annotation can be read, and a model may
+                # need the mesh to be traced at all. So only the message can name the axis.
                 found = re.search(r"Resource axis: (\w+) of .* is not found in mesh", str(error))
                 if not (found and self._add_axis(found[1])):
                     raise

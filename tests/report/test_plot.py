@@ -3,8 +3,6 @@ import sys
 from xml.etree import ElementTree
 
 import matplotlib.image
-import nbclient
-import nbformat
 import pytest
 
 from flax_extra.report import LivePlot
@@ -74,6 +72,8 @@ for step in range(1, 31):
     bar(plot(Checkpoint(step, metrics=metrics, n_steps=30, is_last=step == 30)))
 """
     again = "plot.close()\nfresh = plot(Checkpoint(31))"
+    nbclient = pytest.importorskip("nbclient")
+    nbformat = pytest.importorskip("nbformat")
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, [stages, again])))
     nbclient.execute(notebook)
     updated, final = (

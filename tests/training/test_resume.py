@@ -5,13 +5,14 @@ import time
 import traceback
 from functools import partial
 
-import grain
 import numpy as np
 import pytest
 
 from flax_extra.checkpoint import CheckpointFileReader, CheckpointFileWriter
 from flax_extra.data import ArrayData
 from tests.toys import LINEAR, arrays, assert_same, batches, last, linear_loop
+
+grain = pytest.importorskip("grain")
 
 X, Y = arrays(12)
 

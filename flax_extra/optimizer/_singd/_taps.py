@@ -12,11 +12,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 from jax.typing import ArrayLike, DTypeLike
 
 from flax_extra._internal import jaxpr as _jaxpr
+from flax_extra._internal.jax_internals import ClosedJaxpr, JaxprEqn
 from flax_extra.optimizer._singd._uses import Use
 from flax_extra.typing import PyTree
 

@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
-
 from flax_extra._internal import jaxpr as _jaxpr
+from flax_extra._internal.jax_internals import ClosedJaxpr, JaxprEqn, Literal, Var
 from flax_extra.optimizer._singd._kernels import Layer, Layout, is_possible
 
 _KEEPS_VALUE = frozenset(
