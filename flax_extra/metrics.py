@@ -1,19 +1,38 @@
 """Ready losses and metrics, and a way to compute a metric on a whole evaluation set."""
 
+import functools
 import numbers
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from flax_extra._internal.checks import whole_number
+from flax_extra._internal.logits import Terms, marked
 from flax_extra._internal.whole_set import WholeSet
 from flax_extra.typing import Metric
 
-__all__ = ["accuracy", "cross_entropy", "mean_squared_error", "whole_set"]
+__all__ = [
+    "accuracy",
+    "binary_cross_entropy",
+    "cross_entropy",
+    "mean_squared_error",
+    "next_token_loss",
+    "whole_set",
+]
+
+# How far rounding may take a probability out of its range.
+_ROUNDING = 0.01
 
 
 def cross_entropy(
-    logits: ArrayLike, labels: ArrayLike, *, ignore_label: int = -100
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    ignore_label: int = -100,
+    label_smoothing: float = 0.0,
+    class_weights: ArrayLike | Sequence[float] | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the mean softmax cross-entropy, and the number of labels that it averages over.
 
@@ -22,23 +41,89 @@ def cross_entropy(
 
     Args:
         logits: Unnormalised log-probabilities, with the classes on the last axis.
-        labels: Integers from 0, with the shape of `logits` less its last axis.
+        labels: Integers from 0, with the shape of `logits` less its last axis. Or each class's
+            probability, as floats in the shape of `logits`.
         ignore_label: The label of positions that do not count, such as padding.
+        label_smoothing: The share of each label that is spread evenly over all classes.
+        class_weights: A factor for each class. As in PyTorch, the mean is then over the sum of the
+            integer labels' weights, which is returned as the count. For probabilities it is still
+            over the rows.
 
     Examples:
         >>> mean, count = cross_entropy(jnp.zeros((3, 2)), jnp.array([0, 1, -100]))
         >>> print(f"{mean:.4f} over {count:.0f}")
         0.6931 over 2
     """
-    logits, labels, counted = _classification("cross_entropy", logits, labels, ignore_label)
-    # The shift cancels out, so no gradient needs to flow through it.
-    shift = jax.lax.stop_gradient(logits.max(-1))
-    log_total = jnp.log(jnp.exp(logits - shift[..., None]).sum(-1))
-    return _mean(log_total + (shift - _at_labels(logits, labels)), counted)
+    logits = _array("cross_entropy", "logits", logits)
+    labels = _array("cross_entropy", "labels", labels)
+    if not (isinstance(label_smoothing, numbers.Real) and 0 <= label_smoothing <= 1):
+        raise ValueError(
+            f"label_smoothing must be a number from 0 to 1, but got {label_smoothing!r}"
+        )
+    if _are_probabilities(labels, logits):
+        logits = _at_least_float32(logits)
+        counted = jnp.ones(logits.shape[:-1], bool)
+        of_rows = _cross_entropy_of_probabilities
+    else:
+        logits, labels, counted = _classification("cross_entropy", logits, labels, ignore_label)
+        of_rows = _cross_entropy_of_classes
+    terms = functools.partial(of_rows, smoothing=float(label_smoothing))
+    return _mean(terms, logits, labels, counted, _checked_weights(class_weights, logits))
+
+
+def next_token_loss(
+    logits: ArrayLike, labels: ArrayLike, *, ignore_label: int = -100
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the mean cross-entropy of each position for the next label, and how many count.
+
+    Args:
+        logits: A language model's outputs, of shape `(..., length, vocabulary)`.
+        labels: The tokens, of shape `(..., length)` and not shifted, as transformers has them.
+        ignore_label: The label of tokens that are not to be predicted, such as a prompt's.
+
+    Examples:
+        >>> mean, count = next_token_loss(jnp.zeros((1, 4, 2)), jnp.array([[1, -100, 0, 1]]))
+        >>> print(f"{mean:.4f} over {count:.0f}")
+        0.6931 over 2
+    """
+    logits, labels, counted = _classification("next_token_loss", logits, labels, ignore_label)
+    if not labels.ndim:
+        raise ValueError(
+            f"next_token_loss got logits of shape {logits.shape}, which have no axis of positions: "
+            "give it (..., length, vocabulary), or use cross_entropy"
+        )
+    # Shifting the labels spares a copy of the logits. The last position has nothing to predict.
+    padding = [*[(0, 0)] * (labels.ndim - 1), (0, 1)]
+    labels = jnp.pad(labels[..., 1:], padding)
+    counted = jnp.pad(counted[..., 1:], padding)
+    terms = functools.partial(_cross_entropy_of_classes, smoothing=0.0)
+    return _mean(terms, logits, labels, counted)
+
+
+def binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
+    """Returns the mean sigmoid cross-entropy, over all elements.
+
+    A label that is not from 0 to 1 makes the mean NaN.
+
+    Args:
+        logits: The log-odds of each label, ahead of any sigmoid.
+        labels: Zeros and ones, or probabilities, with the same shape: nothing is broadcast.
+    """
+    logits = _at_least_float32(_array("binary_cross_entropy", "logits", logits))
+    labels = _array("binary_cross_entropy", "labels", labels).astype(logits.dtype)
+    if logits.shape != labels.shape:
+        raise ValueError(
+            f"binary_cross_entropy got logits of shape {logits.shape} and labels of shape "
+            f"{labels.shape}: give both one shape, for example with labels.reshape(-1, 1) "
+            "for a model with one output"
+        )
+    terms = labels * jax.nn.softplus(-logits) + (1 - labels) * jax.nn.softplus(logits)
+    is_probability = (labels >= -_ROUNDING) & (labels <= 1 + _ROUNDING)
+    return jnp.where(is_probability, terms, jnp.nan).mean()
 
 
 def accuracy(
-    logits: ArrayLike, labels: ArrayLike, *, ignore_label: int = -100
+    logits: ArrayLike, labels: ArrayLike, *, ignore_label: int = -100, top_k: int = 1
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the fraction of labels that have the largest logit, and the number of labels.
 
@@ -49,11 +134,11 @@ def accuracy(
         logits: Scores or probabilities, with the classes on the last axis.
         labels: Integers from 0, with the shape of `logits` less its last axis.
         ignore_label: The label of positions that do not count, such as padding.
+        top_k: A label is right if its logit is among this many largest.
     """
     logits, labels, counted = _classification("accuracy", logits, labels, ignore_label)
-    predicted = logits.argmax(-1)  # A NaN counts as the largest.
-    is_unknown = jnp.isnan(_at_labels(logits, labels)) | jnp.isnan(_at_labels(logits, predicted))
-    return _mean(jnp.where(is_unknown, jnp.nan, (predicted == labels).astype(float)), counted)
+    terms = functools.partial(_is_right, top_k=whole_number("top_k", top_k))
+    return _mean(terms, logits, labels, counted)
 
 
 def mean_squared_error(outputs: ArrayLike, targets: ArrayLike) -> jax.Array:
@@ -121,9 +206,90 @@ def _at_labels(logits: jax.Array, labels: jax.Array) -> jax.Array:
     )[..., 0]
 
 
-def _mean(terms: jax.Array, counted: jax.Array) -> tuple[jax.Array, jax.Array]:
-    count = counted.sum().astype(terms.dtype)
-    return jnp.where(counted, terms, 0).sum() / jnp.maximum(count, 1), count
+def _are_probabilities(labels: jax.Array, logits: jax.Array) -> bool:
+    if not logits.ndim or labels.shape != logits.shape:
+        return False
+    if logits.shape[-1] == 1:
+        raise ValueError(
+            f"cross_entropy got logits and labels of shape {logits.shape}, and a softmax over one "
+            "class is always 1: for one output a row use binary_cross_entropy"
+        )
+    return jnp.issubdtype(labels.dtype, jnp.floating)
+
+
+def _checked_weights(
+    class_weights: ArrayLike | Sequence[float] | None, logits: jax.Array
+) -> jax.Array | None:
+    if class_weights is None:
+        return None
+    expected = f"class_weights must be {logits.shape[-1]} numbers, one for each class in order"
+    try:
+        weights = jnp.asarray(class_weights, logits.dtype)
+    except (TypeError, ValueError):
+        raise ValueError(f"{expected}, but got {class_weights!r}") from None
+    if weights.shape != logits.shape[-1:]:
+        raise ValueError(f"{expected}, but got the shape {weights.shape}")
+    return weights
+
+
+def _cross_entropy_of_classes(
+    logits: jax.Array, labels: jax.Array, weights: jax.Array | None = None, *, smoothing: float
+) -> jax.Array:
+    # The shift cancels out, so no gradient needs to flow through it.
+    shift = jax.lax.stop_gradient(logits.max(-1))
+    log_total = jnp.log(jnp.exp(logits - shift[..., None]).sum(-1))
+    terms = log_total + (shift - _at_labels(logits, labels))
+    if weights is not None:
+        terms *= weights[labels]
+    if not smoothing:
+        return terms
+    of_each_class = log_total[..., None] + (shift[..., None] - logits)
+    return (1 - smoothing) * terms + smoothing * _weighted(of_each_class, weights).mean(-1)
+
+
+def _cross_entropy_of_probabilities(
+    logits: jax.Array, labels: jax.Array, weights: jax.Array | None = None, *, smoothing: float
+) -> jax.Array:
+    labels = (1 - smoothing) * labels.astype(logits.dtype) + smoothing / logits.shape[-1]
+    # A class that is masked out and has no probability adds nothing, where 0 * inf would be NaN.
+    is_absent = (labels == 0) & jnp.isneginf(logits)
+    of_each_class = jnp.where(is_absent, 0, -jax.nn.log_softmax(logits))
+    return _weighted(labels * of_each_class, weights).sum(-1)
+
+
+def _weighted(by_class: jax.Array, weights: jax.Array | None) -> jax.Array:
+    return by_class if weights is None else by_class * jnp.broadcast_to(weights, by_class.shape)
+
+
+def _is_right(logits: jax.Array, labels: jax.Array, *, top_k: int) -> jax.Array:
+    own = _at_labels(logits, labels)[..., None]
+    classes = jax.lax.broadcasted_iota(labels.dtype, logits.shape, logits.ndim - 1)
+    is_ahead = jnp.where(classes < labels[..., None], logits >= own, logits > own)
+    # One sum gives the label's rank and finds any NaN, in less time than a sort or an argmax.
+    is_unknown = jnp.isnan(logits) | jnp.isnan(own)
+    rank = jnp.where(is_unknown, jnp.nan, is_ahead.astype(float)).sum(-1)
+    return jnp.where(jnp.isnan(rank), jnp.nan, (rank < top_k).astype(float))
+
+
+def _mean(
+    terms: Terms,
+    logits: jax.Array,
+    labels: jax.Array,
+    counted: jax.Array,
+    class_weights: jax.Array | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Averages the terms of the rows that count. By the marks, a step can sum them in blocks."""
+    arguments = [marked(logits, terms, "logits"), marked(labels, terms, "labels")]
+    if class_weights is not None:
+        arguments.append(marked(class_weights, terms, "class_weights"))
+    of_rows = terms(*arguments)
+    count = counted.sum().astype(of_rows.dtype)
+    of_rows = jnp.where(marked(counted, terms, "counted"), of_rows, 0)
+    total = marked(of_rows, terms, "terms").sum()
+    if class_weights is None or labels.shape == logits.shape:
+        return total / jnp.maximum(count, 1), count
+    weight = jnp.where(counted, class_weights[labels], 0).sum()
+    return total / jnp.where(weight == 0, 1, weight), weight
 
 
 def _array(caller: str, name: str, value: ArrayLike) -> jax.Array:

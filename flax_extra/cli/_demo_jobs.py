@@ -31,7 +31,7 @@ from flax_extra.optimizer import auto_singd, label_by_layer, singd
 from flax_extra.report import LivePlot
 from flax_extra.step import modes
 from flax_extra.training import TrainLoop, TrainTask
-from flax_extra.typing import Variables
+from flax_extra.typing import Metric, Variables
 
 _CONTEXT = 64
 
@@ -81,7 +81,7 @@ def _train(job: _Job, args: argparse.Namespace, out: Path) -> None:
         n_steps_per_checkpoint=100,
         devices=args.devices,
     )
-    metrics = {"loss": cross_entropy, "accuracy": accuracy}
+    metrics: dict[str, Metric] = {"loss": cross_entropy, "accuracy": accuracy}
     held_out = ArrayData(*job.held_out, batch_size=512)
     evaluate = EvalLoop(EvalTask(eval_apply, metrics, held_out), next(keys))
     if loop.step >= (args.steps or job.n_steps):
