@@ -2,8 +2,10 @@
 
 from flax_extra.optimizer._average import average_weights
 from flax_extra.optimizer._average import check_average_is_outermost as check_average_is_outermost
+from flax_extra.optimizer._gradients import needs_term_count as needs_term_count
 from flax_extra.optimizer._gradients import pooled_value_and_grad as pooled_value_and_grad
 from flax_extra.optimizer._gradients import value_and_grad
+from flax_extra.optimizer._gradients import with_term_count as with_term_count
 from flax_extra.optimizer._loss_scale import (
     LossScaleState,
     did_update,
@@ -21,7 +23,6 @@ from flax_extra.optimizer._singd._curvature import weigh as weigh
 from flax_extra.optimizer._singd._layers import label_by_layer
 from flax_extra.optimizer._singd._structures import Structure
 from flax_extra.optimizer._singd._transform import SINGDState, scale_by_singd, singd
-from flax_extra.optimizer._singd._transform import singd_loss_averages as singd_loss_averages
 
 __all__ = [
     "LossScaleState",

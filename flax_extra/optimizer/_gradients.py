@@ -1,7 +1,8 @@
 """One backward pass that gives an optimizer all that it needs."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +39,8 @@ def value_and_grad(
         axis_name: Under `pmap` or `shard_map`, the axis that the batch is split over. The loss,
             gradients and curvature are then the whole batch's. `aux` stays each device's own.
         reduction: Whether the devices' losses make a `"mean"` or a `"sum"`. By default it is a
-            mean, unless SINGD was told that the loss is a sum by `loss_average=None`.
+            mean, unless SINGD was told that the loss is a sum by `loss_average=None`. `"sum"`
+            also tells that to a SINGD which was given no `loss_average`.
 
     Returns:
         A function with the arguments of `fn` that returns `(loss, grads, curvature)`, or
@@ -77,7 +79,10 @@ def value_and_grad(
             opt_state,
             pool,
             axis_name,
+            counted=["auto"] if reduction == "sum" else [],
         )
+        if reduction == "sum" and curvature is not None:
+            curvature = _of_summed_loss(curvature, groups)
         loss = result.loss
         if axis_name is not None:
             part = share(result)
@@ -96,6 +101,7 @@ def pooled_value_and_grad(
     """As `value_and_grad` with `has_aux`, for a caller that combines the devices' results itself.
 
     `pool(curvature, aux)` combines the curvature, and runs only on the steps that refresh it.
+    The caller then passes the whole batch's curvature through `with_term_count`.
     """
 
     def pooled(curvature: Curvature, result: Result) -> Curvature | None:
@@ -107,10 +113,49 @@ def pooled_value_and_grad(
             params,
             opt_state,
             pooled,
+            counted=["auto", "batch"],
         )
         return (result.loss, result.aux), grads, curvature
 
     return evaluate
+
+
+def needs_term_count(opt_state: optax.OptState) -> bool:
+    """Whether the optimizer holds a SINGD that is to be told how many terms the loss averages."""
+    return any(map(_reads_loss, _singd_states(opt_state)))
+
+
+def with_term_count(
+    curvature: Curvature, opt_state: optax.OptState, counts: Mapping[str, ArrayLike | None]
+) -> Curvature:
+    """Sets the terms of the loss, in the curvature of a whole batch.
+
+    Args:
+        curvature: What `pooled_value_and_grad` gave.
+        opt_state: The optimizer's state.
+        counts: The terms for each `loss_average`. `None` leaves those that each layer counted.
+    """
+    counted = dict(curvature)
+    for group in _singd_states(opt_state):
+        count = counts.get(group.plan.loss_average or "")
+        for name in group.factors:
+            statistics = counted[name]
+            if statistics is not None and count is not None:
+                filled = jnp.full_like(statistics.n_terms, count)
+                counted[name] = dataclasses.replace(statistics, n_terms=filled)
+    return counted
+
+
+def _reads_loss(group: SINGDState) -> bool:
+    return group.plan.loss_average == "auto" and not group.plan.is_scale_free
+
+
+def _of_summed_loss(curvature: Curvature, groups: Sequence[SINGDState]) -> Curvature:
+    names = {name for group in groups if _reads_loss(group) for name in group.factors}
+    return {
+        name: statistics and dataclasses.replace(statistics, is_sum=name in names)
+        for name, statistics in curvature.items()
+    }
 
 
 def _singd_states(opt_state: optax.OptState) -> list[SINGDState]:
@@ -143,11 +188,13 @@ def _differentiate(
     opt_state: optax.OptState,
     pool: Pool,
     axis_name: Hashable | None = None,
+    *,
+    counted: Sequence[str],
 ) -> tuple[Result, Params, Curvature | None]:
     vary = functools.partial(_varying, axis_name=axis_name)
     params, scale = vary(params), current_scale(opt_state)
     if groups := _singd_states(opt_state):
-        return Backward(run, params, groups, scale, vary).run(pool)
+        return Backward(run, params, groups, scale, vary, counted=counted).run(pool)
 
     def scaled(params: Params) -> tuple[jax.Array, Result]:
         result = run(params)

@@ -19,7 +19,8 @@ CASES = json.loads((FOLDER / "cases.json").read_text())
 class Case:
     def __init__(self, name):
         self.spec, self.arrays = CASES[name], dict(np.load(FOLDER / f"{name}.npz"))
-        self.options, self.reduction = self.spec["options"], self.spec["reduction"]
+        self.options = {"normalize_lr_cov": False} | self.spec["options"]  # The package's default.
+        self.reduction = self.spec["reduction"]
         self.batches = list(zip(self.arrays["x"], self.arrays["y"], strict=True))
         self.model = _Stack(json.dumps(self.spec["layers"]))
 

@@ -11,7 +11,6 @@ from flax_extra.optimizer import (
     auto_singd,
     dynamic_loss_scale,
     singd,
-    singd_loss_averages,
     value_and_grad,
 )
 from tests.optimizer.cases import assert_close, make_step, random_params, train
@@ -100,7 +99,6 @@ def test_a_sum_a_mean_and_a_weighted_mean_over_tokens_give_the_same_step(float64
     expected = train(optimizer, layer_loss, LAYER, X)
     for loss_fn in (lambda *args: 1e4 * layer_loss(*args), lambda *args: (layer_loss(*args), 17)):
         assert_close(train(optimizer, loss_fn, LAYER, X), expected, 1e-6)
-    assert singd_loss_averages(optimizer.init(LAYER)) == set()
 
 
 def test_a_loss_scale_and_injected_hyperparameters_change_no_step():

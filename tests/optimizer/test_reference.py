@@ -29,8 +29,8 @@ def test_own_loop(name):
 @pytest.mark.parametrize("name", CASES)
 def test_train_loop(name):
     case = Case(name)
-    optimizer = singd(**case.options)
-    task = TrainTask(case.model.apply, optimizer, case.loss, case.batches, reduction=case.reduction)
+    optimizer = singd(**case.options | {"loss_average": "auto"})
+    task = TrainTask(case.model.apply, optimizer, case.loss, case.batches)
     variables = {"params": case.params("initial")}
     first, *_, last = TrainLoop(variables, task, jax.random.key(0), stdout=False)
     assert_close(first.model_params, case.params("first"))

@@ -13,7 +13,6 @@ from flax_extra.optimizer import (
     label_by_layer,
     scale_by_singd,
     singd,
-    singd_loss_averages,
     value_and_grad,
 )
 from tests.equations import equations
@@ -249,10 +248,10 @@ def test_a_penalty_on_the_weights_is_not_a_tie(recwarn):
     assert not recwarn
 
 
-def test_a_batch_axis_that_moves_gets_a_warning():
+def test_a_batch_axis_that_moves_is_refused():
     model = nn.Sequential([nn.Dense(3), lambda x: x.reshape(8, 3), nn.Dense(2)])
     x = X.reshape(2, 4, 3)
-    with pytest.warns(UserWarning, match=r"axis 0.*2 at.*8 at.*batch\+sequence"):
+    with pytest.raises(ValueError, match=r"axis 0.*2 at.*8 at.*batch\+sequence"):
         trace_step(
             singd(0.1),
             lambda p, x: model.apply({"params": p}, x).mean(),
@@ -324,11 +323,3 @@ def test_a_dense_factor_too_large_to_fit_is_refused_before_it_is_made():
 def test_bad_options(name, value, message):
     with pytest.raises(ValueError, match=message):
         singd(**{"learning_rate": 0.1, name: value})
-
-
-def test_each_groups_loss_average_can_be_read_from_the_state():
-    groups = {"a": singd(0.1), "b": singd(0.1, loss_average=None), "c": optax.adam(0.1)}
-    optimizer = optax.partition(groups, {name: name for name in groups})
-    state = jax.eval_shape(optimizer.init, dict.fromkeys(groups, LAYER))
-    assert singd_loss_averages(state) == {"batch", None}
-    assert singd_loss_averages(groups["c"].init(LAYER)) == set()

@@ -45,6 +45,7 @@ class Backward:
         groups: The state of each SINGD in the optimizer.
         scale: The loss scale, if there is one.
         vary: Marks arrays as each device's own, under `shard_map`.
+        counted: The values of `loss_average` for which the caller counts the terms of the loss.
     """
 
     def __init__(
@@ -54,9 +55,15 @@ class Backward:
         groups: Sequence[SINGDState],
         scale: jax.Array | None,
         vary: Callable[[PyTree], PyTree],
+        *,
+        counted: Sequence[str],
     ) -> None:
-        self._params, self._groups, self._vary = params, groups, vary
-        self._is_scaled, self._scale = scale is not None, 1.0 if scale is None else scale
+        self._params = params
+        self._groups = groups
+        self._vary = vary
+        self._counted = counted
+        self._is_scaled = scale is not None
+        self._scale = 1.0 if scale is None else scale
         self._owners = {name: group for group in groups for name in group.factors}
         leaves, structure = leaves_by_name(params), jax.tree.structure(params)
         layers = _layers_of(groups, leaves)
@@ -159,7 +166,10 @@ class Backward:
     def _checked(self, outputs: Sequence[jax.Array]) -> Result:
         result: Result = self._rebuild(outputs)
         for group in self._groups:
-            check_uses(group.plan, self._survey, weighted=result.weight is not None)
+            average = group.plan.loss_average
+            is_by_batch = average in ("auto", "batch") and average not in self._counted
+            counts_examples = is_by_batch and result.weight is None
+            check_uses(group.plan, self._survey, counts_examples=counts_examples)
         return result
 
 

@@ -24,6 +24,7 @@ class Statistics:
         layout: What the computation showed the kernel's axes to be for.
         input_squares: The sum of the squares of `a`, where the damping is relative.
         output_squares: The sum of the squares of `g`, where the damping is relative.
+        is_sum: Whether the loss was declared a sum, so that `n_terms` does not count.
     """
 
     inputs: Matrix
@@ -33,6 +34,7 @@ class Statistics:
     layout: Layout = struct.field(pytree_node=False)
     input_squares: jax.Array | None = None
     output_squares: jax.Array | None = None
+    is_sum: bool = struct.field(pytree_node=False, default=False)
 
 
 # By the kernel's path. None stands for a layer that the backward pass could not see.

@@ -8,7 +8,7 @@ from flax_extra.optimizer._singd._transform import Plan
 from flax_extra.optimizer._singd._uses import Survey, Use
 
 
-def check_uses(plan: Plan, found: Survey, *, weighted: bool) -> None:
+def check_uses(plan: Plan, found: Survey, *, counts_examples: bool) -> None:
     """Raises where a step would be wrong, and warns where it would be less than SINGD."""
     uses = [use for use in found.uses if use.layer in plan.layers]
     seen = {use.layer: use.layout for use in uses}
@@ -35,7 +35,7 @@ def check_uses(plan: Plan, found: Survey, *, weighted: bool) -> None:
             "it another optimizer with optax.partition",
             stacklevel=2,
         )
-    if (plan.loss_average == "batch" and not weighted) or plan.kfac_approx == "reduce":
+    if counts_examples or plan.kfac_approx == "reduce":
         _check_batch_axes(uses)
 
 
@@ -48,9 +48,9 @@ def _check_batch_axes(uses: Sequence[Use]) -> None:
     sizes = {size: name for name, size in largest.items()}
     if len(sizes) > 1:
         listed = ", ".join(f"{size} at {name}" for size, name in sizes.items())
-        warnings.warn(
+        raise ValueError(
             f"SINGD takes axis 0 of each layer's input for the batch, but its size is {listed}. "
-            "Keep the batch on axis 0, or use loss_average='batch+sequence' with "
-            "kfac_approx='expand', which need no batch axis",
-            stacklevel=2,
+            "Keep the batch on axis 0, or use kfac_approx='expand' and say what the loss is a "
+            "mean of, which a TrainTask does by itself: return (mean, weight) with the number of "
+            "terms, or pass loss_average='batch+sequence' for a mean over tokens"
         )

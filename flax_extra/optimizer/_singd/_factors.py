@@ -201,7 +201,8 @@ def refresh(
     """Moves both factors one step toward the inverse root of their curvature."""
     # A layer in a branch that was not taken has no rows.
     inputs = optax.tree.scale(1 / jnp.maximum(statistics.n_rows, 1), statistics.inputs)
-    outputs = optax.tree.scale(statistics.n_terms if rates.averaged else 1, statistics.outputs)
+    is_mean = rates.averaged and not statistics.is_sum
+    outputs = optax.tree.scale(statistics.n_terms if is_mean else 1, statistics.outputs)
     k_side = _side(structures[0], dims[0], factors.k, inputs)
     c_side = _side(structures[1], dims[1], factors.c, outputs)
     k, k_momentum = _step(rates, factors.k, factors.k_momentum, k_side, c_side)

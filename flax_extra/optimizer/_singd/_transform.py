@@ -12,7 +12,6 @@ from flax import struct
 from jax.typing import ArrayLike, DTypeLike
 
 from flax_extra._internal import checks
-from flax_extra._internal.trees import nodes_of_type
 from flax_extra.optimizer import _ranges
 from flax_extra.optimizer._singd import _factors
 from flax_extra.optimizer._singd._curvature import Curvature, Statistics
@@ -24,7 +23,7 @@ from flax_extra.optimizer._singd._layers import (
 from flax_extra.optimizer._singd._structures import Structure, as_structures
 
 KFACApprox: TypeAlias = Literal["expand", "reduce"]
-LossAverage: TypeAlias = Literal["batch", "batch+sequence"] | None
+LossAverage: TypeAlias = Literal["auto", "batch", "batch+sequence"] | None
 Seen: TypeAlias = Mapping[Layer, Statistics]
 
 
@@ -66,15 +65,6 @@ class SINGDState:
         return self.plan.always_refreshes or self.refreshes
 
 
-def singd_loss_averages(opt_state: optax.OptState) -> set[str | None]:
-    """The `loss_average` of each SINGD in an optimizer, which says what it takes the loss for.
-
-    `auto_singd` is left out, since its step is the same for a sum as for a mean.
-    """
-    plans = (state.plan for state in nodes_of_type(opt_state, SINGDState))
-    return {plan.loss_average for plan in plans if not plan.is_scale_free}
-
-
 def load_factors(state: SINGDState, layer: Layer, layout: Layout) -> _factors.Factors:
     stored = state.factors[layer.name]
     return _factors.load(stored, layer, layout, state.plan.structures, state.count)
@@ -91,9 +81,9 @@ def singd(
     lr_cov: optax.ScalarOrSchedule = 1e-2,
     structures: Sequence[str | Structure] = ("dense", "dense"),
     kfac_approx: KFACApprox = "expand",
-    loss_average: LossAverage = "batch",
+    loss_average: LossAverage = "auto",
     kfac_like: bool = False,
-    normalize_lr_cov: _factors.Normalization = False,
+    normalize_lr_cov: _factors.Normalization = "spectral",
     preconditioner_dtype: DTypeLike | None = None,
     kernel_axes: Mapping[str, tuple[int, int]] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -152,9 +142,9 @@ def scale_by_singd(
     lr_cov: optax.ScalarOrSchedule = 1e-2,
     structures: Sequence[str | Structure] = ("dense", "dense"),
     kfac_approx: KFACApprox = "expand",
-    loss_average: LossAverage = "batch",
+    loss_average: LossAverage = "auto",
     kfac_like: bool = False,
-    normalize_lr_cov: _factors.Normalization = False,
+    normalize_lr_cov: _factors.Normalization = "spectral",
     preconditioner_dtype: DTypeLike | None = None,
     kernel_axes: Mapping[str, tuple[int, int]] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -173,11 +163,13 @@ def scale_by_singd(
         kfac_approx: `"expand"` counts each position or token as a sample, and `"reduce"` pools
             them into one for each example.
         loss_average: What the loss is a mean over: `"batch"`, `"batch+sequence"` for a loss on
-            each token, or `None` for a sum.
+            each token, or `None` for a sum. `"auto"` reads it from the `TrainTask`. In a loop of
+            your own it is `"batch"`, unless `value_and_grad` gets `reduction="sum"`.
         kfac_like: Learn each factor on its own and without momentum, as KFAC would.
         normalize_lr_cov: Limit each step of a factor, which allows a larger `lr_cov`.
             `"spectral"` limits its spectral norm, so that with `lr_cov` below 1 no step
-            overshoots. `True` limits its largest entry, as the authors' package does.
+            overshoots. `True` limits its largest entry, as the authors' package can, and `False`
+            is the paper's step.
         preconditioner_dtype: The type that the factors are stored in. By default it is the
             kernel's, and float32 at least.
         kernel_axes: By a kernel's path, how many of its leading axes are stacked layers, and how
@@ -229,7 +221,7 @@ def blank_plan(
 ) -> Plan:
     """Checks the options of a plan that has no layers yet."""
     checks.one_of("kfac_approx", kfac_approx, ("expand", "reduce"))
-    checks.one_of("loss_average", loss_average, ("batch", "batch+sequence", None))
+    checks.one_of("loss_average", loss_average, ("auto", "batch", "batch+sequence", None))
     if isinstance(update_every, jax.Array):  # It was injected, and may change from step to step.
         _ranges.check("update_every", update_every, "of at least 1", lambda steps: steps >= 1)
         return Plan((), (), structures, kfac_approx, loss_average, None)
