@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.logits import Terms, marked
-from flax_extra._internal.whole_set import WholeSet
-from flax_extra.typing import Metric
+from flax_extra._internal.whole_set import PerBatch, WholeSet
+from flax_extra.typing import Loss, Metric
 
 __all__ = [
     "accuracy",
@@ -19,6 +19,7 @@ __all__ = [
     "cross_entropy",
     "mean_squared_error",
     "next_token_loss",
+    "per_batch",
     "whole_set",
 ]
 
@@ -142,7 +143,7 @@ def accuracy(
 
 
 def mean_squared_error(outputs: ArrayLike, targets: ArrayLike) -> jax.Array:
-    """Returns the mean of the squared differences, over all elements.
+    """Returns the mean of the squared absolute differences, over all elements.
 
     Args:
         outputs: The model's predictions.
@@ -156,7 +157,10 @@ def mean_squared_error(outputs: ArrayLike, targets: ArrayLike) -> jax.Array:
             f"{targets.shape}: give both one shape, for example with targets.reshape(-1, 1) "
             "for a model with one output"
         )
-    return jnp.square(outputs - targets).mean()
+    errors = outputs - targets
+    if jnp.iscomplexobj(errors):
+        return (jnp.square(errors.real) + jnp.square(errors.imag)).mean()
+    return jnp.square(errors).mean()
 
 
 def whole_set(fn: Metric) -> Metric:
@@ -174,6 +178,24 @@ def whole_set(fn: Metric) -> Metric:
     if not callable(fn):
         raise ValueError(f"fn must be a function of the outputs and the targets, but got {fn!r}")
     return fn if isinstance(fn, WholeSet) else WholeSet(fn)
+
+
+def per_batch(fn: Metric) -> Loss:
+    """Marks a loss or a metric whose value on each batch, micro-batch or device is to be averaged.
+
+    Without it, a function has its value on the whole batch in training, and on the whole set in
+    evaluation. With it, a contrastive loss draws its negatives from each part alone.
+
+    Args:
+        fn: A plain function or an objective. The parts weigh by their rows, or by the weight that
+            it returns. Under `reduction="sum"` the parts' losses are added.
+
+    Examples:
+        >>> worst_of_a_batch = per_batch(lambda outputs, targets: abs(outputs - targets).max())
+    """
+    if not callable(fn) or isinstance(fn, WholeSet):
+        raise ValueError(f"fn must be a loss or a metric that is compiled, but got {fn!r}")
+    return fn if isinstance(fn, PerBatch) else PerBatch(fn)
 
 
 def _classification(

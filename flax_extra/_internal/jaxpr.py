@@ -4,6 +4,7 @@ This is the one file that knows how JAX lays out its control flow. An equation i
 its site: its index, after the indices of the equations and bodies that enclose it.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
@@ -143,6 +144,21 @@ def bind(eqn: JaxprEqn, *operands: ArrayLike, **changes: object) -> list[jax.Arr
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
+def bind_in_context(eqn: JaxprEqn, *operands: ArrayLike) -> list[jax.Array]:
+    """As `bind`, with the settings and the source line that the equation was traced with."""
+    with _context_of(eqn):
+        return bind(eqn, *operands)
+
+
+@contextlib.contextmanager
+def _context_of(eqn: JaxprEqn) -> Iterator[None]:
+    # Profiles and error messages go on pointing at the model's own lines.
+    names = current_name_stack() + eqn.source_info.name_stack
+    origin = user_context(eqn.source_info.traceback, name_stack=names)
+    with origin, eqn.ctx.manager:
+        yield
+
+
 def rewrite(fn: Callable[[], T], choose: Callable[[JaxprEqn], Rule | None]) -> T:
     """Calls `fn`, with every equation for which `choose` gives a rule replaced by that rule."""
     jaxpr, rebuild = trace(fn)
@@ -188,10 +204,7 @@ def evaluate(
 
     for index, eqn in enumerate(inner.eqns):
         operands = [read(atom) for atom in eqn.invars]
-        # Profiles and error messages go on pointing at the model's own lines.
-        names = current_name_stack() + eqn.source_info.name_stack
-        origin = user_context(eqn.source_info.traceback, name_stack=names)
-        with origin, eqn.ctx.manager:
+        with _context_of(eqn):
             if (index,) in rules:
                 extra = [extras[index,]] if (index,) in extras else []
                 results = rules[index,](eqn, *operands, *extra)

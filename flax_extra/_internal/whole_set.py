@@ -1,5 +1,6 @@
-"""Marks a metric that needs every example at once."""
+"""Marks a metric that needs every example at once, or one that is each batch's own."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -18,3 +19,24 @@ class WholeSet:
 
     def __repr__(self) -> str:
         return f"whole_set({getattr(self.function, '__name__', None) or repr(self.function)})"
+
+
+@dataclass(frozen=True)
+class PerBatch:
+    """A loss or a metric whose values on the parts of a batch, or of a set, are averaged."""
+
+    function: Callable[..., PyTree]
+
+    def __call__(self, *args: PyTree, **kwargs: object) -> PyTree:
+        """Calls the function."""
+        return self.function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"per_batch({getattr(self.function, '__name__', None) or repr(self.function)})"
+
+
+def is_per_batch(function: Callable[..., object]) -> bool:
+    """Whether `function` is a `PerBatch`, or one with arguments bound."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return isinstance(function, PerBatch)

@@ -29,6 +29,19 @@ class Peers(NamedTuple):
         """Joins the peers' rows."""
         return tree if self.size == 1 else jax.lax.all_gather(tree, self.axes, tiled=True)
 
+    def stack(self, tree: T) -> T:
+        """Puts the peers' arrays along a new first axis."""
+        if self.size > 1:
+            return jax.lax.all_gather(tree, self.axes)
+        stacked: T = jax.tree.map(lambda leaf: leaf[None], tree)
+        return stacked
+
+    def unstack(self, tree: T) -> T:
+        """Takes this peer's own from arrays that are laid out as `stack` gives them."""
+        index = 0 if self.size == 1 else jax.lax.axis_index(self.axes)
+        own: T = jax.tree.map(lambda leaf: leaf[index], tree)
+        return own
+
     def agree(self, value: jax.Array) -> jax.Array:
         """Returns one value from the peers' own: the mean of floats, and the largest of others."""
         if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):

@@ -21,6 +21,7 @@ from flax_extra.step._modes import Modes, init_for_training, modes, switches
 from flax_extra.step._objective import is_objective, objective
 from flax_extra.step._optimizer import update_optimizer
 from flax_extra.step._own import OwnStep
+from flax_extra.step._pooling import Piece, Planner, Pooling, Probe, Scored, means_in
 from flax_extra.step._scores import Mean, Scores, check_metrics
 from flax_extra.step._scoring import Scoring
 from flax_extra.step._sown import note_dropped_losses
@@ -40,6 +41,11 @@ __all__ = [
     "Mean",
     "Modes",
     "OwnStep",
+    "Piece",
+    "Planner",
+    "Pooling",
+    "Probe",
+    "Scored",
     "Scores",
     "Scoring",
     "StepTask",
@@ -56,6 +62,7 @@ __all__ = [
     "global_norm",
     "init_for_training",
     "is_objective",
+    "means_in",
     "modes",
     "mutable_filter",
     "note_dropped_losses",

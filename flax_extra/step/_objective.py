@@ -2,15 +2,17 @@
 
 import functools
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import jax
 from flax import errors
 from flax.core.tracers import current_trace
 
 from flax_extra._internal.trees import with_leaves
+from flax_extra._internal.whole_set import PerBatch
 from flax_extra.step._apply import Forward
 from flax_extra.step._collections import WRITTEN_PARAMS, carried_over, sown_loss
+from flax_extra.step._dependence import as_model_call
 from flax_extra.step._scores import Mean, add_metric
 from flax_extra.typing import Loss, Metric, Params, PyTree, Score, Variables
 
@@ -57,8 +59,8 @@ def objective(fn: Metric) -> Loss:
 
 def is_objective(function: Callable[..., object]) -> bool:
     """Whether `function` is an objective, or one with keyword arguments bound."""
-    while isinstance(function, functools.partial):
-        function = function.func
+    while isinstance(function, functools.partial | PerBatch):
+        function = function.function if isinstance(function, PerBatch) else function.func
     return isinstance(function, Objective)
 
 
@@ -74,9 +76,18 @@ class BoundModel:
     """
 
     def __init__(
-        self, forward: Forward, variables: Variables, key: jax.Array, step: jax.Array
+        self,
+        forward: Forward,
+        variables: Variables,
+        key: jax.Array,
+        step: jax.Array,
+        *,
+        is_probe: bool = False,
     ) -> None:
-        self._forward, self._key, self._params = forward, key, variables.get("params", {})
+        self._forward = forward
+        self._key = key
+        self._params = variables.get("params", {})
+        self._is_probe = is_probe
         self._trace = current_trace()
         self._n_calls = self._n_keys = 0
         self.step = step
@@ -107,7 +118,7 @@ class BoundModel:
         self._n_calls += 1
         if current_trace() != self._trace:
             return self._call_inside_transformation(args, kwargs, key)
-        outputs, mutated = self._forward.call(self.variables, args, kwargs, key)
+        outputs, mutated = self._run(args, kwargs, key)
         self.state = carried_over(self.state, mutated)
         if written := mutated.get(WRITTEN_PARAMS):
             self.written |= written
@@ -128,6 +139,16 @@ class BoundModel:
             )
         add_metric(self.reports, name, mean)
 
+    def _run(
+        self,
+        args: tuple[PyTree, ...],
+        kwargs: Mapping[str, object],
+        key: jax.Array,
+        fixed: Collection[str] = (),
+    ) -> tuple[PyTree, Variables]:
+        call = functools.partial(self._forward.call, self.variables, args, kwargs, key, fixed)
+        return as_model_call(call) if self._is_probe else call()
+
     def _derived(self, purpose: int, number: int) -> jax.Array:
         return jax.random.fold_in(jax.random.fold_in(self._key, purpose), number)
 
@@ -137,7 +158,7 @@ class BoundModel:
         """A value that is made in there cannot be carried out, so no state may change."""
         where = "inside a transformation such as jax.grad, jax.vmap or jax.lax.scan"
         try:
-            outputs, mutated = self._forward.call(self.variables, args, kwargs, key, self.state)
+            outputs, mutated = self._run(args, kwargs, key, fixed=self.state)
         except errors.ModifyScopeVariableError as error:
             raise ValueError(
                 f"model(...) changes the model's state, such as batch_stats, {where}: call it "

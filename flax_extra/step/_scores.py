@@ -71,15 +71,25 @@ class Scores:
         # The mean of no terms is usually 0/0, and must not spoil the other parts.
         return replace(self, means=jnp.where(self.weights == 0, 0, self.means * self.weights))
 
-    def from_totals(self, summed: Collection[str] = ()) -> Self:
-        """Undoes `totals`. The metrics in `summed` stay sums, with a weight of one."""
-        is_sum = jnp.array([name in summed for name in self.names], bool)
-        weights = jnp.where(is_sum, 1, self.weights) if summed else self.weights
-        return replace(self, means=self.means / weights, weights=weights)
+    def from_totals(self) -> Self:
+        """Undoes `totals`."""
+        return replace(self, means=self.means / self.weights)
 
-    def across(self, peers: Peers, summed: Collection[str] = ()) -> Self:
+    def across(self, peers: Peers) -> Self:
         """Returns the scores of the whole batch, given each device's."""
-        return self if peers.size == 1 else peers.sum(self.totals()).from_totals(summed)
+        return self if peers.size == 1 else peers.sum(self.totals()).from_totals()
+
+    def as_sums(self, names: Collection[str]) -> Self:
+        """Gives a weight of one to these metrics, which are sums and so have no terms to count."""
+        is_sum = jnp.array([name in names for name in self.names], bool)
+        means = jnp.where(is_sum & (self.weights == 0), 0, self.means)
+        weights = jnp.where(is_sum, 1, self.weights)
+        return replace(self, weighted=self.weighted.difference(names), means=means, weights=weights)
+
+    def named(self) -> dict[str, Mean]:
+        """Undoes `of`."""
+        means = {name: self[name] for name in self.names}
+        return {n: mean if n in self.weighted else Mean(mean.value) for n, mean in means.items()}
 
 
 def add_metric(named: dict[str, Mean], name: object, result: object) -> None:

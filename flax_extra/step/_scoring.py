@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from typing import Self
 
 import jax
 
@@ -13,14 +14,28 @@ from flax_extra.typing import Metric, PyTree, Variables
 
 
 class Scoring:
-    """Calls functions on one batch. The plain ones share a single call of the model."""
+    """Calls functions on one batch. The plain ones share a single call of the model.
+
+    With `is_probe`, the trace is for analysis, and shows which operations are the model's.
+
+    Attributes:
+        sources: For each result so far, the name of the function that gave it.
+    """
 
     def __init__(
-        self, forward: Forward, variables: Variables, batch: Batch, key: jax.Array, step: jax.Array
+        self,
+        forward: Forward,
+        variables: Variables,
+        batch: Batch,
+        key: jax.Array,
+        step: jax.Array,
+        *,
+        is_probe: bool = False,
     ) -> None:
-        self._bind = functools.partial(BoundModel, forward, variables, key, step)
+        self._bind = functools.partial(BoundModel, forward, variables, key, step, is_probe=is_probe)
         self._batch = batch
         self._models: list[BoundModel] = []
+        self.sources: dict[str, str] = {}
 
     @property
     def first_model(self) -> BoundModel:
@@ -35,27 +50,38 @@ class Scoring:
     @functools.cached_property
     def outputs(self) -> PyTree:
         """What `apply(*inputs)` returns."""
-        self._models.append(model := self._bind())
+        model = self._bind()
+        self._models.append(model)
         return model(*self._batch.inputs)
 
-    def call(self, function: Metric) -> object:
+    def with_outputs(self, outputs: PyTree) -> Self:
+        """Gives the plain functions these outputs, in place of a call of the model."""
+        self.outputs = outputs
+        return self
+
+    def call(self, function: Metric, name: str = "") -> object:
         """Returns what a loss or a metric says of the batch."""
         if not is_objective(function):
+            self.sources[name] = name
             return function(*as_arguments(self.outputs), *self._batch.targets)
-        self._models.append(model := self._bind())
-        return function(model, *self._batch.inputs, *self._batch.targets)
+        model = self._bind()
+        self._models.append(model)
+        result = function(model, *self._batch.inputs, *self._batch.targets)
+        self.sources |= dict.fromkeys([name, *model.reports], name)
+        return result
 
     def metrics(self, functions: Mapping[str, Metric]) -> dict[str, Mean]:
         """Returns the results of `functions`, and all that objectives have reported so far."""
         named: dict[str, Mean] = {}
         for name, function in functions.items():
             if is_objective(function):
-                result = self.call(function)
+                result = self.call(function, name)
             else:
                 arguments = as_arguments(self.outputs)
                 with explaining_host_metric(name, function):
                     result = function(*arguments, *self._batch.targets)
             add_metric(named, name, result)
+            self.sources |= dict.fromkeys(result if isinstance(result, Mapping) else [name], name)
         for model in self._models:
             add_metric(named, "", model.reports)
         return named

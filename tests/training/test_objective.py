@@ -190,7 +190,7 @@ def test_sown_losses_are_reported_however_apply_is_wrapped():
     assert checkpoint.metric("sown_loss", "train") == 100
     assert next(loop(adds_them_itself)).loss == error  # And no warning.
     summed = next(loop(model.apply, reduction="sum", n_micro_batches=2))
-    assert summed.metric("sown_loss", "train") == 200
+    assert summed.metric("sown_loss", "train") == 100
 
     for apply, sown in [
         (model.apply, {"sown_loss": 100}),
