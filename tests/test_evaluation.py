@@ -63,14 +63,11 @@ def test_many_batches_on_four_devices_finish():
     assert loop(CHECKPOINT).metric("mse") == numpy_mse(X[:8], Y[:8])
 
 
-def test_data_restarts_if_it_can_and_is_read_onward_if_not():
-    first, second = data = batches(4, 4)
-    again, onward = evaluator(data, n_steps=1), evaluator(iter(data), n_steps=1, group="test")
-    one, two = map(cb.serial(again, onward), [CHECKPOINT] * 2)
-    assert one.metric("mse") == two.metric("mse") == one.metric("mse", "test") == numpy_mse(*first)
-    assert two.metric("mse", "test") == numpy_mse(*second)
-    with pytest.raises(ValueError, match="'test' is empty"):
-        onward(CHECKPOINT)
+def test_every_checkpoint_is_scored_on_the_same_batches():
+    first, _ = data = batches(4, 4)
+    again, stream = evaluator(data, n_steps=1), evaluator(iter(data), n_steps=1, group="test")
+    for checkpoint in map(cb.serial(again, stream), [CHECKPOINT] * 3):
+        assert checkpoint.metric("mse") == checkpoint.metric("mse", "test") == numpy_mse(*first)
 
 
 def test_evaluating_on_the_training_data_does_not_move_it():
@@ -98,7 +95,6 @@ def test_it_runs_as_the_checkpoint_was_trained():
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda: evaluator(iter(batches(4))), "one-shot iterator.*n_steps"),
         (lambda: evaluator(batches(4), n_steps=0), "n_steps must"),
         (lambda: evaluator(batches(4), strategy="ddp"), "unknown strategy"),
         (lambda: evaluator([])(CHECKPOINT), "empty"),

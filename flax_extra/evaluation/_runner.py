@@ -1,7 +1,7 @@
 """Runs a function of a model's variables over batches, for evaluation and for prediction."""
 
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -56,7 +56,7 @@ class BatchRunner:
         n_batches: int | None = None,
         *,
         is_preemptible: bool = False,
-    ) -> Iterator[tuple[int, PyTree]]:
+    ) -> Generator[tuple[int, PyTree], None, None]:
         """Yields each batch's number of rows, and its results on the host.
 
         It ends with the data, after `n_batches`, or, if it `is_preemptible`, on preemption.

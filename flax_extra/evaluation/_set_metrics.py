@@ -1,0 +1,333 @@
+"""The metrics of a whole evaluation set, from what each of its batches gives."""
+
+import math
+import warnings
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from flax_extra._internal.batch import Batch
+from flax_extra._internal.output import is_main_process
+from flax_extra._internal.whole_set import WholeSet
+from flax_extra._runtime.compiled import shapes_of
+from flax_extra.evaluation._runner import joined
+from flax_extra.sharding import Peers
+from flax_extra.step import (
+    SOWN_LOSS,
+    Forward,
+    Mean,
+    Piece,
+    Planner,
+    Pooling,
+    Probe,
+    Scored,
+    Scores,
+    Scoring,
+    as_arguments,
+    is_objective,
+    means_in,
+)
+from flax_extra.typing import Metric, PyTree, Variables
+
+# For a metric that needs all the outputs and was not marked so: what is kept, and what it may use.
+_MOST_KEPT_BYTES = 2**28
+_MOST_TEMPORARY_BYTES = 2**30
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class BatchResult:
+    """What one batch gives.
+
+    Attributes:
+        plan: The number of the plan for batches of its shape.
+        totals: The metrics that are means or sums, times their weights.
+        pieces: Each device's share toward the other metrics.
+        targets: Its targets, if a metric needs them all.
+        whole_set: The arguments of the `whole_set` metrics.
+    """
+
+    plan: int = field(metadata={"static": True})
+    totals: Scores
+    pieces: Piece
+    targets: Batch | None
+    whole_set: PyTree
+
+
+class _Plan(NamedTuple):
+    pooling: Pooling
+    n_rows: int  # Of one device.
+    n_devices: int
+
+
+class SetMetrics:
+    """Computes a task's metrics on each batch, and then gives those of the set."""
+
+    def __init__(self, forward: Forward, metrics: Mapping[str, Metric], group: str) -> None:
+        self._forward = forward
+        self._order = list(metrics)
+        self._group = group
+        self._whole_set = {n: fn for n, fn in metrics.items() if isinstance(fn, WholeSet)}
+        self._compiled = {n: fn for n, fn in metrics.items() if n not in self._whole_set}
+        self._plans: list[_Plan] = []
+        self._on_all_outputs: dict[Hashable, jax.stages.Compiled] = {}
+
+    def on_device(
+        self, variables: Variables, rows: Batch, key: jax.Array, step: jax.Array, peers: Peers
+    ) -> BatchResult:
+        """Traces what is done with one batch."""
+
+        def scoring(rows: Batch, *, is_probe: bool = False) -> Scoring:
+            return Scoring(self._forward, variables, rows, key, step, is_probe=is_probe)
+
+        def score_outputs(_: None, batch: Batch, functions: Mapping[str, Metric]) -> Scored:
+            probe = scoring(batch).with_outputs(batch.given_inputs)
+            return probe, probe.metrics(functions)
+
+        def score_model(_: None, batch: Batch, functions: Mapping[str, Metric]) -> Scored:
+            probe = scoring(batch, is_probe=True)
+            return probe, probe.metrics(functions)
+
+        first = scoring(rows)
+        are_plain = not any(map(is_objective, self._compiled.values()))
+        # The usual case, in which the model need not be traced again.
+        has_plain_rows = are_plain and _has_one_row_axis(first.outputs, rows.n_rows)
+        probed = Batch(first.outputs, rows.given_targets) if has_plain_rows else rows
+        probe = Probe(
+            score_outputs if has_plain_rows else score_model, self._compiled, None, probed
+        )
+        pooling = Planner(probe, is_evaluation=True, has_one_batch=True).plan(probed)
+        functions = {n: fn for n, fn in self._compiled.items() if n not in pooling.on_outputs}
+
+        def score() -> tuple[Scored, tuple[jax.Array | None, PyTree]]:
+            # A formula's sums are looked for in a trace of their own, which must hold the model.
+            own = scoring(rows) if pooling.formula and not has_plain_rows else first
+            named = own.metrics(functions)
+            outputs = own.outputs if self._whole_set or pooling.on_outputs else ()
+            return (own, named), (own.sown_loss, outputs if self._whole_set else ())
+
+        measured, piece, (sown, outputs) = pooling.measure(score)
+        named = dict(measured)
+        for name in pooling.sums:
+            named[name] = Mean(named[name].value, jax.numpy.ones(()))
+        if sown is not None and SOWN_LOSS not in [*self._order, *probe.sources]:
+            named[SOWN_LOSS] = Mean(sown)
+        targets = None
+        whole_set = None
+        if self._whole_set or pooling.on_outputs:
+            targets = Batch((), rows.given_targets).map_rows(peers.concatenate)
+        if targets is not None and self._whole_set:
+            outputs = jax.tree.map(jax.numpy.atleast_1d, as_arguments(outputs))
+            whole_set = (*peers.concatenate(outputs), *targets.targets)
+        self._plans.append(_Plan(pooling, rows.n_rows, peers.size))
+        return BatchResult(
+            len(self._plans) - 1,
+            peers.sum(Scores.of(named, rows.n_rows).totals()),
+            peers.stack(piece),
+            targets if pooling.on_outputs else None,
+            whole_set,
+        )
+
+    def collect(self, batches: Iterable[BatchResult]) -> list[BatchResult]:
+        """Gathers the batches' results, and refuses as soon as a metric cannot be had from them."""
+        results = []
+        n_parts = 0
+        n_bytes = 0
+        for result in batches:
+            results.append(result)
+            plan = self._plans[result.plan]
+            n_parts += plan.n_devices
+            n_bytes += _n_bytes((result.pieces.outputs, result.targets))
+            if n_parts == 1:  # A set of one batch is whole already.
+                continue
+            for name, cause in plan.pooling.inseparable.items():
+                raise _refusal(name, cause, "and it is computed inside an objective or the model")
+            for name, cause in plan.pooling.on_outputs.items():
+                if n_bytes > _MOST_KEPT_BYTES:
+                    reason = f"and the set's outputs take more than {_MOST_KEPT_BYTES >> 20} MiB"
+                    raise _refusal(name, cause, reason)
+        return results
+
+    def of_set(self, results: Sequence[BatchResult]) -> dict[str, object]:
+        """Returns the metrics, in the task's order whichever way each was computed."""
+        if not results:
+            raise ValueError(
+                f"the data of the group {self._group!r} is empty: it gave no batch. "
+                "A generator may have been used up before; a list or ArrayData cannot be"
+            )
+        plans = [self._plans[result.plan] for result in results]
+        _check_alike(plans)
+        metrics: dict[str, object] = {}
+        found = [
+            *self._means_and_sums(results, plans[0].pooling.sums).items(),
+            *self._of_pieces(results, plans).items(),
+            *self._of_whole_set([result.whole_set for result in results]),
+        ]
+        for name, value in found:
+            if name in metrics:
+                raise ValueError(f"two metrics are named {name!r}: rename one")
+            metrics[name] = value
+        return {name: metrics[name] for name in self._order if name in metrics} | metrics
+
+    def _means_and_sums(self, results: Sequence[BatchResult], sums: set[str]) -> dict[str, float]:
+        batches: dict[str, list[tuple[int, float, float]]] = {}
+        for number, result in enumerate(results, 1):
+            scores = result.totals
+            columns = scores.names, scores.means.tolist(), scores.weights.tolist()
+            for name, total, weight in zip(*columns, strict=True):
+                batches.setdefault(name, []).append((number, total, weight))
+        metrics = {}
+        for name, rows in batches.items():
+            _, totals, weights = zip(*rows, strict=True)
+            weight = 1 if name in sums else sum(weights)
+            metrics[name] = float(sum(totals) / weight) if weight else math.nan
+            if math.isnan(metrics[name]):
+                bad = (n for n, total, weight in rows if not math.isfinite(total + weight))
+                self._warn_of_nan(name, next(bad, None), "its weight is 0 in every batch")
+        return metrics
+
+    def _of_pieces(self, results: Sequence[BatchResult], plans: list[_Plan]) -> dict[str, float]:
+        pooling = plans[0].pooling
+        if not pooling.needs_pieces:
+            return {}
+        with jax.set_mesh(None):
+            by_formula = _formula_results(results, plans)
+            named = means_in(by_formula)
+            if pooling.on_outputs:
+                stacks = [result.pieces.outputs for result in results]
+                n_rows = [plan.n_rows for plan in plans]
+                named |= self._of_all_outputs(pooling, stacks, n_rows, by_formula, results)
+        metrics = {}
+        for name, mean in named.items():
+            is_empty = mean.weight is not None and mean.weight == 0
+            metrics[name] = math.nan if is_empty else float(mean.value)
+            if is_empty:
+                self._warn_of_nan(name, None, "its weight is 0 in every batch")
+            elif math.isnan(metrics[name]):
+                self._warn_of_nan(name, _first_bad_batch([result.pieces for result in results]))
+        return metrics
+
+    def _of_all_outputs(
+        self,
+        pooling: Pooling,
+        stacks: list[PyTree],
+        n_rows: list[int],
+        by_formula: Mapping[tuple[str, str], jax.Array],
+        results: Sequence[BatchResult],
+    ) -> Mapping[str, Mean]:
+        name, cause = next(iter(pooling.on_outputs.items()))
+        targets = [result.targets for result in results if result.targets is not None]
+        try:
+            outputs = pooling.whole_outputs(stacks, n_rows, dict(by_formula))
+            batch = Batch(outputs, _joined_targets(targets))
+        except ValueError as error:  # From NumPy's concatenate.
+            raise _refusal(name, cause, "and the batches differ in more than their rows") from error
+
+        def score(batch: Batch) -> Mapping[str, Mean]:
+            scoring = Scoring(self._forward, {}, batch, jax.random.key(0), jax.numpy.zeros(()))
+            functions = {name: self._compiled[name] for name in pooling.on_outputs}
+            return OrderedDict(scoring.with_outputs(batch.given_inputs).metrics(functions))
+
+        shapes = shapes_of(batch)
+        if shapes not in self._on_all_outputs:
+            compiled = jax.jit(score).lower(batch).compile()
+            n_bytes = getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0)
+            if n_bytes > _MOST_TEMPORARY_BYTES and len(results) > 1:
+                raise _refusal(name, cause, f"and on the whole set it needs {n_bytes >> 20} MiB")
+            self._on_all_outputs[shapes] = compiled
+        named: Mapping[str, Mean] = self._on_all_outputs[shapes](batch)
+        return named
+
+    def _of_whole_set(self, batches: list[PyTree]) -> list[tuple[str, object]]:
+        arrays = joined(batches, "whole_set") if self._whole_set else ()
+        found = []
+        for name, function in self._whole_set.items():
+            result: PyTree = function(*arrays)
+            for key, value in result.items() if isinstance(result, Mapping) else [(name, result)]:
+                is_pair = type(value) is tuple and len(value) == 2
+                number = value[0] if is_pair else value
+                if np.ndim(number) == 0 and number != number:
+                    self._warn_of_nan(key, _first_bad_batch(batches))
+                found.append((key, number))
+        return found
+
+    def _warn_of_nan(
+        self, name: str, batch: int | None, otherwise: str = "no batch is to blame"
+    ) -> None:
+        if is_main_process():
+            cause = otherwise if batch is None else f"batch {batch} is the first that is not finite"
+            warnings.warn(
+                f"the metric {self._group}/{name} is NaN, and {cause}: check the data",
+                stacklevel=2,
+            )
+
+
+def _has_one_row_axis(outputs: PyTree, n_rows: int) -> bool:
+    """Whether the examples are on axis 0 of every output, and can be on no other."""
+    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(outputs)]
+    are_arrays = all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(outputs))
+    return are_arrays and all(
+        shape[:1] == (n_rows,) and n_rows not in shape[1:] for shape in shapes
+    )
+
+
+def _formula_results(
+    results: Sequence[BatchResult], plans: list[_Plan]
+) -> dict[tuple[str, str], jax.Array]:
+    """Adds up the statistics in float64, and applies the formula to them."""
+    formula = plans[0].pooling.formula
+    if formula is None:
+        return {}
+    n_rows = np.array([plan.n_rows for plan in plans for _ in range(plan.n_devices)])
+    totals = []
+    for index, statistic in enumerate(formula.statistics):
+        measured = np.concatenate([result.pieces.statistics[index] for result in results])
+        if np.issubdtype(measured.dtype, np.floating):
+            measured = measured.astype(np.float64)
+        totals.append(statistic.total(measured, n_rows / n_rows.sum()))
+    formulas = [plan.pooling.formula or formula for plan in plans]
+    sizes = [f.sizes(plan.n_rows * plan.n_devices) for f, plan in zip(formulas, plans, strict=True)]
+    return formula(totals, sizes=np.sum(sizes, axis=0).tolist())
+
+
+def _joined_targets(batches: list[Batch]) -> PyTree:
+    """Joins the rows. What has no example axis is taken from the first batch."""
+    has_rows = batches[0].map_rows(lambda _: True, lambda _: False)
+
+    def join(is_joined: bool, *arrays: PyTree) -> PyTree:
+        return np.concatenate(arrays) if is_joined else arrays[0]
+
+    return jax.tree.map(join, has_rows, *batches).given_targets
+
+
+def _check_alike(plans: list[_Plan]) -> None:
+    """Raises unless batches of different shapes are combined in one way."""
+    first = plans[0].pooling
+    for pooling in {id(plan): plan.pooling for plan in plans}.values():
+        if pooling.outline != first.outline:
+            name = min(first.names ^ pooling.names or first.names)
+            raise _refusal(name, "the shape of the batch", "and the batches differ in shape")
+
+
+def _refusal(name: str, cause: str, reason: str) -> ValueError:
+    return ValueError(
+        f"the metric {name!r} is no mean over examples: it compares them, or may (through "
+        f"{cause}), {reason}. For its value on the whole set, compute it in a plain function of "
+        "the outputs, wrapped in flax_extra.metrics.whole_set. For the mean of each batch's own "
+        "value, wrap it in flax_extra.metrics.per_batch"
+    )
+
+
+def _n_bytes(tree: PyTree) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
+def _first_bad_batch(batches: list[PyTree]) -> int | None:
+    for number, batch in enumerate(batches, 1):
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(batch)):
+            return number
+    return None
