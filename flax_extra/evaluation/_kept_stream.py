@@ -70,5 +70,5 @@ def _on_host(leaf: PyTree) -> PyTree:
     """A key cannot be a NumPy array, and neither can an array that spans several processes."""
     if not isinstance(leaf, jax.Array):
         return leaf
-    is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    is_key = jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     return np.array(leaf) if leaf.is_fully_addressable and not is_key else leaf

@@ -31,9 +31,7 @@ class Peers(NamedTuple):
 
     def stack(self, tree: T) -> T:
         """Puts the peers' arrays along a new first axis."""
-        if self.size > 1:
-            return jax.lax.all_gather(tree, self.axes)
-        stacked: T = jax.tree.map(lambda leaf: leaf[None], tree)
+        stacked: T = self.concatenate(jax.tree.map(lambda leaf: leaf[None], tree))
         return stacked
 
     def unstack(self, tree: T) -> T:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-from jax.extend.core import JaxprEqn, Literal, Var
 
 from flax_extra._internal import jaxpr as jaxprs
+from flax_extra._internal.jax_internals import JaxprEqn, Literal, Var
 from flax_extra.typing import PyTree
 
 T = TypeVar("T")

@@ -254,7 +254,7 @@ class _Passes:
     def _totals(self, runs: Sequence[list[PyTree]]) -> list[PyTree]:
         assert self.pooling.formula is not None
         stacks, n_rows = self._by_part(runs)
-        totals = []
+        totals: list[PyTree] = []
         for statistic, *arrays in zip(self.pooling.formula.statistics, *stacks, strict=True):
             if arrays[0] is None:
                 totals.append(None)

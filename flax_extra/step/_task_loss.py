@@ -45,7 +45,7 @@ class TaskLoss:
         if LOSS in functions:
             loss = Mean.of("the loss", scoring.call(functions[LOSS], LOSS))
         else:
-            scoring.call(lambda *_: None, LOSS)  # The model's state and sown losses still count.
+            scoring.call(lambda *_: 0.0, LOSS)  # The model's state and sown losses still count.
         named = scoring.metrics({n: function for n, function in functions.items() if n != LOSS})
         check_metric_names(named)
         sown = scoring.first_model.sown_loss

@@ -35,7 +35,8 @@ def normal(*shape):
 def check_layer(module, xs, rows_of, matrix_of, options):
     """Preconditions one layer's gradient on each of `xs`, and compares with dense matrices."""
     options = OPTIONS | options
-    params, optimizer = random_params(module, xs[0]), scale_by_singd(**options)
+    params = random_params(module, xs[0])
+    optimizer = scale_by_singd(**{"normalize_lr_cov": False} | options)
 
     def loss_fn(params, x):
         y = module.apply({"params": params}, x)

@@ -104,7 +104,7 @@ def test_the_loss_is_traced_once_and_its_aux_comes_back():
 def test_the_weight_of_a_pair_is_the_number_of_terms(float64):
     x, mask = X.astype(float).reshape(2, 4, 3), np.array([[1, 1, 1, 0], [1, 0, 0, 0]])[..., None]
     params, options = {"kernel": x[0, :3, :2]}, {"loss_average": "batch+sequence", "lr_cov": 0.5}
-    optimizer = scale_by_singd(**options)
+    optimizer = scale_by_singd(**options, normalize_lr_cov=False)
 
     def loss_fn(params, batch):
         x, mask = batch
