@@ -20,9 +20,10 @@ from flax_extra._internal.files import local_folder, write_whole
 from flax_extra._internal.trees import by_name, to_host, with_leaves
 from flax_extra._runtime.processes import on_first
 from flax_extra.model import _gpt2_format
+from flax_extra.model._attention import Cache, Span
 from flax_extra.model._gpt2_config import SourceConfig, TokenIds, config_files
 from flax_extra.model._tokens import embedding_rows
-from flax_extra.model._transformer import INIT_STDDEV, Block, Cache, layer_norm
+from flax_extra.model._transformer import INIT_STDDEV, Block, layer_norm
 from flax_extra.typing import Variables
 from flax_extra.weights import mismatches, save_weights
 
@@ -228,7 +229,7 @@ class GPT2(nn.Module):
                 output_stddev,
                 name=f"block_{index}",
             )
-            x, cache = block(x, cache, start)
+            x, cache = block(x, cache, Span(start))
             updated.append(cache)
         x = layer_norm("final_norm")(x[:, -1:] if last_only else x)
         return jnp.einsum("btd,vd->btv", x, embed.embedding.astype(x.dtype)), updated

@@ -1,29 +1,22 @@
 """GPT-2's block: causal self-attention and an MLP, annotated for tensor parallelism."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from flax_extra._internal.annotations import OptionalPartitioned
-from flax_extra.model._attention import attend
+from flax_extra.model._attention import Cache, Span, attend
 
 MODEL_AXIS = "model"
 LAYER_NORM_EPSILON = 1e-5
 INIT_STDDEV = 0.02
 
 
-class Cache(NamedTuple):
-    """One block's keys and values, each of shape `[batch, heads, positions, head width]`."""
-
-    keys: jax.Array
-    values: jax.Array
-
-
 class Block(nn.Module):
-    """A pre-norm transformer block. With a `cache`, `x` holds the positions from `start` on."""
+    """A pre-norm transformer block."""
 
     n_heads: int
     lora_rank: int
@@ -33,7 +26,7 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, cache: Cache | None, start: jax.Array | int
+        self, x: jax.Array, cache: Cache | None, span: Span
     ) -> tuple[jax.Array, Cache | None]:
         dropout = nn.Dropout(self.dropout_rate, deterministic=False)
         attention = _Attention(
@@ -43,7 +36,7 @@ class Block(nn.Module):
             self.output_stddev,
             name="attention",
         )
-        attended, cache = attention(layer_norm("attention_norm")(x), cache, start)
+        attended, cache = attention(layer_norm("attention_norm")(x), cache, span)
         x += dropout(attended)
         x += dropout(_MLP(self.output_stddev, name="mlp")(layer_norm("mlp_norm")(x)))
         return x, cache
@@ -57,7 +50,7 @@ class _Attention(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, cache: Cache | None, start: jax.Array | int
+        self, x: jax.Array, cache: Cache | None, span: Span
     ) -> tuple[jax.Array, Cache | None]:
         batch, length, width = x.shape
         qkv = _column_parallel(3 * width, "qkv")(x)
@@ -69,14 +62,8 @@ class _Attention(nn.Module):
         queries, keys, values = jnp.unstack(
             qkv.reshape(batch, length, self.n_heads, 3, -1).transpose(3, 0, 2, 1, 4)
         )
-        if cache is not None:
-            keys, values = cache = Cache(
-                jax.lax.dynamic_update_slice_in_dim(cache.keys, keys, start, axis=2),
-                jax.lax.dynamic_update_slice_in_dim(cache.values, values, start, axis=2),
-            )
         dropout = nn.Dropout(self.dropout_rate, deterministic=False)
-        mixed = attend(queries, keys, values, start, dropout)
-        mixed = mixed.transpose(0, 2, 1, 3).reshape(x.shape)
+        mixed, cache = attend(queries, keys, values, span, cache, dropout=dropout)
         return _row_parallel(width, self.output_stddev, "output")(mixed), cache
 
 
