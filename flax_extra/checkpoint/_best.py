@@ -10,7 +10,7 @@ import jax
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.files import local_folder
 from flax_extra._runtime.processes import on_every, on_first
-from flax_extra.checkpoint import _commit, _folder, _format, _retention
+from flax_extra.checkpoint import _folder, _format, _retention
 from flax_extra.checkpoint._save import explaining_failure
 from flax_extra.checkpoint._writer import Writer
 from flax_extra.state import Checkpoint
@@ -146,9 +146,9 @@ class BestWriter(Writer):
             folder = self._begin(step, displaced)
             try:
                 with explaining_failure(self.output_dir, step):
-                    _commit.copy_files(source, folder)
+                    _folder.copy_files(source, folder)
             except OSError:
-                _commit.abandon(folder)
+                _folder.abandon(folder)
                 raise
         self._publish(folder, displaced, None)
 

@@ -14,7 +14,7 @@ import jax
 from flax_extra._internal.json_values import Arrays, Location
 from flax_extra._internal.trees import by_name
 from flax_extra._runtime.processes import on_every
-from flax_extra.checkpoint import _commit, _folder, _format, _integrity, _shards
+from flax_extra.checkpoint import _folder, _format, _integrity, _shards
 from flax_extra.state import Checkpoint
 
 # By base, location in it and the array's id. An entry goes when its array does.
@@ -70,7 +70,7 @@ def is_intact(base: Path) -> bool:
     def check_part() -> bool:
         with contextlib.suppress(_integrity.Damage):
             _integrity.verify(base, jax.process_index(), jax.process_count())
-            return _commit.is_committed(base)
+            return _folder.is_committed(base)
         return False
 
     return all(on_every(check_part))
@@ -87,7 +87,7 @@ def remove_unused(root: Path, in_use: Collection[str]) -> None:
             if stored is None or not (unused := unused.difference(stored.bases.values())):
                 return
     for base in unused:
-        _commit.remove(base)
+        _folder.remove(base)
 
 
 def _has_all_files(base: Path) -> bool:
@@ -96,4 +96,4 @@ def _has_all_files(base: Path) -> bool:
             _integrity.size_of(base, name)
     except _integrity.Damage:
         return False
-    return _commit.is_committed(base)
+    return _folder.is_committed(base)

@@ -14,7 +14,7 @@ import numpy as np
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.files import local_folder
 from flax_extra._runtime.processes import on_every
-from flax_extra.checkpoint import _commit, _folder, _format, _frozen, _integrity, _retention
+from flax_extra.checkpoint import _folder, _format, _frozen, _integrity, _retention
 from flax_extra.checkpoint._format import StoredStep
 from flax_extra.checkpoint._integrity import DamagedCheckpointError
 from flax_extra.checkpoint._structure import conform, require_fit
@@ -295,7 +295,7 @@ def _first_intact(
         try:
             found = read(folder)
         except DamagedCheckpointError as error:
-            if _commit.is_committed(folder) and _identity(folder) == identity:
+            if _folder.is_committed(folder) and _identity(folder) == identity:
                 damage[folder] = str(error)
             continue
         if _identity(folder) not in (identity, None):

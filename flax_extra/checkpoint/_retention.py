@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from pathlib import Path
 
-from flax_extra.checkpoint import _commit, _folder, _format
+from flax_extra.checkpoint import _folder, _format
 from flax_extra.state import Checkpoint
 
 
@@ -67,8 +67,8 @@ def set_aside(root: Path, folders: Iterable[Path]) -> Path:
         # A damaged step may be mended later, and does not say which bases it needs.
         for base in set(stored.bases.values()) if stored else _folder.bases(root):
             if base.exists() and not (aside / base.name).exists():
-                _commit.link(base, aside / base.name)
-        _commit.move(folder, aside / folder.relative_to(root))
+                _folder.link(base, aside / base.name)
+        _folder.move(folder, aside / folder.relative_to(root))
     return aside
 
 

@@ -20,7 +20,7 @@ from flax_extra._internal.json_values import Arrays, Json, Location
 from flax_extra._internal.trees import KeyPath, leaves, path_name
 from flax_extra._runtime import key_value_store
 from flax_extra._runtime.processes import on_every, on_first
-from flax_extra.checkpoint import _commit, _format, _frozen, _integrity, _orbax, _shards
+from flax_extra.checkpoint import _folder, _format, _frozen, _integrity, _orbax, _shards
 from flax_extra.checkpoint._integrity import Checksums
 from flax_extra.state import Checkpoint
 
@@ -139,13 +139,13 @@ class Save:
         def begin() -> None:
             with explaining_failure(self._root, self._step):
                 if base.exists():  # It is damaged, and these values mend the steps that need it.
-                    _commit.remove(base)
-                _commit.begin(base)
+                    _folder.remove(base)
+                _folder.begin(base)
 
         def commit() -> None:
             checksums = self._join(base, shares)
             with explaining_failure(self._root, self._step):
-                _commit.commit(base, checksums)
+                _folder.commit(base, checksums)
 
         with self._removing_on_failure(base):
             on_first(begin)
@@ -157,7 +157,7 @@ class Save:
     ) -> Callable[[], Checksums]:
         """Starts this process's write. The result waits for it, and returns its checksums."""
         with explaining_failure(self._root, self._step):
-            if not _commit.is_begun(folder):
+            if not _folder.is_begun(folder):
                 raise _not_shared(folder)
             if not arrays:
                 return dict
@@ -175,7 +175,7 @@ class Save:
         files = [folder / name for name in checksums]
         with explaining_failure(self._root, self._step):
             for file in files:
-                if not _commit.is_visible(file):
+                if not _folder.is_visible(file):
                     raise OSError(f"process 0 does not see {file}, which has been written")
             added = _orbax.merge(folder / _format.ARRAYS, files) if files else []
             if folder == self._folder:
@@ -206,7 +206,7 @@ class Save:
             yield
         except Exception:  # After an interrupt Orbax may still be writing, so the folder stays.
             if jax.process_index() == 0:
-                _commit.abandon(folder)
+                _folder.abandon(folder)
             raise
 
 

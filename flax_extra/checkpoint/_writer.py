@@ -13,7 +13,7 @@ from typing import Self
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.files import local_folder
 from flax_extra._runtime.processes import on_first
-from flax_extra.checkpoint import _commit, _folder, _format, _frozen, _lock, _orbax, _retention
+from flax_extra.checkpoint import _folder, _format, _frozen, _lock, _orbax, _retention
 from flax_extra.checkpoint._integrity import Checksums, DamagedCheckpointError
 from flax_extra.checkpoint._save import Save, explaining_failure
 from flax_extra.state import Checkpoint
@@ -143,7 +143,7 @@ class Writer(ABC):
         self._require_consent(step, displaced)
         folder = _folder.free_folder(self._series, step)
         with explaining_failure(self.output_dir, step):
-            _commit.begin(folder)
+            _folder.begin(folder)
         return folder
 
     def _require_consent(self, step: int, displaced: list[Path]) -> None:
@@ -169,10 +169,10 @@ class Writer(ABC):
         step = _folder.step_of(folder)
         with explaining_failure(self.output_dir, step):
             aside = _retention.set_aside(self.output_dir, displaced) if displaced else None
-            _commit.commit(folder, checksums)
+            _folder.commit(folder, checksums)
         with self._lock.deleting if self._lock else contextlib.nullcontext():
             for old in self._surplus():
-                _commit.remove(old)
+                _folder.remove(old)
             _folder.drop_version(folder)
         if aside:
             self._announce(step, displaced, aside)
