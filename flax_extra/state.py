@@ -118,7 +118,7 @@ class Checkpoint:
         n_examples: The examples trained on since the run began, over all processes, if known.
         n_terms: The sum of the loss's weights since the run began, such as tokens, if known.
         interval: The work since the previous checkpoint. It is not stored.
-        repeat: Why this step is yielded again, or `None` for a new step. It is not stored.
+        repeat_reason: Why this step is yielded again, or `None` for a new step. It is not stored.
         is_saved: Whether a `CheckpointFileWriter` has taken this checkpoint from its loop, so that
             it is too late to change `stage_state`. It is not stored.
         loop_state: JSON values that only a resumed loop reads.
@@ -148,7 +148,7 @@ class Checkpoint:
     n_examples: int | None = None
     n_terms: float | None = None
     interval: Interval | None = None
-    repeat: Repeat | None = None
+    repeat_reason: Repeat | None = None
     is_saved: bool = False
     loop_state: Mapping[str, PyTree] = field(default_factory=dict)
     frozen_paths: frozenset[str] = frozenset()

@@ -304,6 +304,8 @@ class Mount:
                 if self._is_mountpoint:
                     raise _error(errno.EPERM, inside)
                 self._change(inside)
+                if name == "ftruncate":
+                    self._before_write(path)
             return getattr(_real, name)(path, *args, **options)
 
         return call
@@ -344,7 +346,8 @@ class Mount:
         if exists:
             with _real.io_open(self._look_up(path), "rb") as old:
                 Path(handle.upload).write_bytes(old.read())
-        self._uploads[path] = handle.upload
+        if not exists or flags & os.O_TRUNC:  # Otherwise it is sent only if it is written to.
+            self._uploads[path] = handle.upload
         return handle.upload
 
     def _close(self, descriptor):
@@ -353,7 +356,7 @@ class Mount:
         if handle is None:
             return
         self._unlock(handle)
-        if handle.upload is None or self._is_killed:
+        if self._is_killed or self._uploads.get(handle.path, "") != handle.upload:
             return
         if self._is_mountpoint and _real.stat(handle.upload).st_size == 0:
             self._timers.append(threading.Timer(_UPLOAD_SECONDS, self._send, [handle]))
@@ -380,6 +383,8 @@ class Mount:
             raise _error(errno.EBADF, handle.path)
         if handle.upload is None:
             self._change(handle.path)
+        else:
+            self._uploads[handle.path] = handle.upload
         if offset is None:
             offset = _real.lseek(descriptor, 0, os.SEEK_CUR)
         if self._is_mountpoint and offset != _real.fstat(descriptor).st_size:

@@ -78,7 +78,8 @@ class Job:
         assert rate * checkpoint.elapsed_time == pytest.approx(4 * checkpoint.n_completed_steps)
         assert checkpoint.n_examples == 4 * checkpoint.step
         flags = checkpoint.is_preempted, checkpoint.is_last, checkpoint.should_stop
-        self.seen.append((checkpoint.step, checkpoint.repeat, flags, checkpoint.metric("loss")))
+        loss = checkpoint.metric("loss")
+        self.seen.append((checkpoint.step, checkpoint.repeat_reason, flags, loss))
 
 
 def assert_alike(own, built_in):
@@ -106,7 +107,7 @@ def test_under_sigterm_and_resumes(stop_step, tmp_path):
             job.restart()
         assert job.run().step == stop_step
         job.restart()
-        assert job.run().repeat == "stopped"
+        assert job.run().repeat_reason == "stopped"
     assert_alike(*jobs)
     assert [seen[1] for seen in jobs[0].seen[:4]] == [None, "unfinished", "unfinished", None]
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import ClassVar, Literal
 
@@ -10,7 +11,8 @@ import jax
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.files import local_folder
 from flax_extra._runtime.processes import on_every, on_first
-from flax_extra.checkpoint import _folder, _format, _retention
+from flax_extra.checkpoint import _folder
+from flax_extra.checkpoint._retention import Inventory, cost_of
 from flax_extra.checkpoint._save import explaining_failure
 from flax_extra.checkpoint._writer import Writer
 from flax_extra.state import Checkpoint
@@ -43,7 +45,10 @@ class BestWriter(Writer):
     @property
     def best_metric(self) -> float:
         """The best value so far: before the first call, that of the checkpoint in the folder."""
-        cost = self._stored_lowest_cost() if self._lowest_cost is None else self._lowest_cost
+        cost = self._lowest_cost
+        if cost is None:
+            stored = self._ranked(Inventory(self.output_dir)).values()
+            cost = min(map(self._cost, stored), default=math.inf)
         return self._criterion.cost(cost)
 
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
@@ -55,9 +60,15 @@ class BestWriter(Writer):
         self._wait()
         if self._joined_run != checkpoint.run_id:
             self._set_aside_stale(checkpoint)
-            self._catch_up(checkpoint)
             self._joined_run = checkpoint.run_id
-        lowest_cost, is_admitted = on_first(lambda: self._judge(checkpoint))
+            self._caught_up_with = None  # A damaged best may have made room.
+
+        def judge() -> tuple[float, bool]:
+            lock = self._claim(checkpoint.step)
+            self._let_writers_catch_up(lock, checkpoint)
+            return self._judge(lock.inventory, checkpoint)
+
+        lowest_cost, is_admitted = on_first(judge)
         if is_admitted:
             self._save(checkpoint)
         self._lowest_cost = lowest_cost
@@ -68,89 +79,62 @@ class BestWriter(Writer):
         return f"{type(self).__name__}({names}, keep={self._keep})"
 
     def _cost(self, checkpoint: Checkpoint) -> float:
-        return float(_retention.cost_of(checkpoint, self._criterion))
+        return float(cost_of(checkpoint, self._criterion))
 
-    def _ranked(self) -> dict[Path, Checkpoint]:
-        return _retention.ranked(self._series, self._criterion)
+    def _ranked(self, inventory: Inventory) -> dict[Path, Checkpoint]:
+        return inventory.ranked(self._series, self._criterion)
 
-    def _stored_lowest_cost(self) -> float:
-        return min(map(self._cost, self._ranked().values()), default=math.inf)
-
-    def _judge(self, checkpoint: Checkpoint) -> tuple[float, bool]:
+    def _judge(self, inventory: Inventory, checkpoint: Checkpoint) -> tuple[float, bool]:
         """Returns the lowest cost, counting `checkpoint`, and whether to save it."""
-        self._claim(checkpoint.step)
         cost = self._cost(checkpoint)
-        rivals = [rival for rival in self._ranked().values() if rival.run_id == checkpoint.run_id]
+        stored = self._ranked(inventory).values()
+        rivals = [rival for rival in stored if rival.run_id == checkpoint.run_id]
         unbeaten = [rival.step for rival in rivals if self._cost(rival) <= cost]
         has_room = len(unbeaten) < self._keep and checkpoint.step not in unbeaten
         return min([cost, *map(self._cost, rivals)]), has_room and cost < math.inf
 
-    def _in_the_way_of(self, checkpoint: Checkpoint) -> list[Path]:
-        found = _folder.steps(self._series)
-        others = [f for f in self._ranked() if _folder.step_of(f) != checkpoint.step]
+    def _in_the_way_of(self, inventory: Inventory, checkpoint: Checkpoint) -> list[Path]:
+        others = [f for f in self._ranked(inventory) if _folder.step_of(f) != checkpoint.step]
         staying = others[: self._keep - 1]
-        return [f for f in found if _folder.step_of(f) >= checkpoint.step and f not in staying]
+        later = inventory.steps(self._series, since=checkpoint.step)
+        return [folder for folder in later if folder not in staying]
 
-    def _surplus(self) -> list[Path]:
-        return list(self._ranked())[self._keep :]
+    def _surplus(self, inventory: Inventory, step: int) -> list[Path]:
+        return list(self._ranked(inventory))[self._keep :]
+
+    def _missed(self, inventory: Inventory, checkpoint: Checkpoint) -> Iterator[Path]:
+        """The best comes first, so that no step is copied only to be beaten."""
+        for folder, regular in inventory.ranked(self.output_dir, self._criterion).items():
+            is_earlier = regular.run_id == checkpoint.run_id and regular.step < checkpoint.step
+            if is_earlier and self._judge(inventory, regular)[1]:
+                yield folder
 
     def _is_intact_for_all(self, folder: Path) -> bool:
         """Verifies a step, each process a part of it."""
-        part, n_parts = jax.process_index(), jax.process_count()
-        return all(on_every(lambda: self._is_intact(folder, part, n_parts)))
+        part = jax.process_index()
+        return all(on_every(lambda: self._is_intact(folder, part, jax.process_count())))
 
     def _set_aside_stale(self, checkpoint: Checkpoint) -> None:
         """Moves another run's steps and any damaged best, even if none takes their place."""
-        root, step = self.output_dir, checkpoint.step
+        step = checkpoint.step
         stale: list[Path] = []
 
         def list_own() -> list[str]:
-            self._claim(step)
-            stale.extend(_retention.of_other_runs(root, checkpoint.run_id))
-            return [folder.name for folder in _folder.steps(self._series) if folder not in stale]
+            inventory = self._claim(step).inventory
+            stale.extend(inventory.of_other_runs(checkpoint.run_id))
+            return [folder.name for folder in inventory.steps(self._series) if folder not in stale]
 
         def move() -> None:
             if stale:
                 self._require_consent(step, stale)
-                with explaining_failure(root, step):
-                    aside = _retention.set_aside(root, stale)
+                inventory = self._claim(step).inventory
+                with explaining_failure(self.output_dir, step):
+                    aside = inventory.set_aside(stale)
                 self._announce(step, stale, aside)
 
         own = [self._series / name for name in on_first(list_own)]
         stale += [folder for folder in own if not self._is_intact_for_all(folder)]
         on_first(move)
-
-    def _catch_up(self, checkpoint: Checkpoint) -> None:
-        """Judges the run's earlier regular steps, which this stage may not have seen."""
-
-        def best_missed() -> str | None:
-            for folder, missed in _retention.ranked(self.output_dir, self._criterion).items():
-                is_earlier = missed.run_id == checkpoint.run_id and missed.step < checkpoint.step
-                if is_earlier and folder.name not in tried and self._judge(missed)[1]:
-                    return folder.name
-            return None
-
-        # The best comes first, so that no step is copied only to be beaten.
-        tried: list[str] = []
-        while name := on_first(best_missed):
-            tried.append(name)
-            if self._is_intact_for_all(self.output_dir / tried[-1]):
-                on_first(lambda: self._copy(self.output_dir / tried[-1]))
-
-    def _copy(self, source: Path) -> None:
-        step = _folder.step_of(source)
-        with self._claim(step).deleting:  # The regular writer may be pruning in the background.
-            if not (missed := _format.summary(source)):
-                return
-            displaced = self._displaced_by(missed)
-            folder = self._begin(step, displaced)
-            try:
-                with explaining_failure(self.output_dir, step):
-                    _folder.copy_files(source, folder)
-            except OSError:
-                _folder.abandon(folder)
-                raise
-        self._publish(folder, displaced, None)
 
 
 class LowestCheckpointFileWriter(BestWriter):

@@ -65,7 +65,7 @@ class Every(AbstractContextManager["Every"]):
         checkpoint = checkpoint.replace(is_saved=is_saved)
         is_final = checkpoint.is_last or checkpoint.is_preempted or checkpoint.should_stop
         # The stage that stopped the run may be this one.
-        if not (is_due or is_final or checkpoint.repeat == "stopped"):
+        if not (is_due or is_final or checkpoint.repeat_reason == "stopped"):
             return checkpoint
         result: Checkpoint = self._run(checkpoint)
         # A writer further on must find the stage's own state at the steps that it skips too.

@@ -14,14 +14,13 @@ from flax_extra._internal.checks import whole_number
 from flax_extra._internal.json_values import Arrays, Json, Location, Reference, from_json, to_json
 from flax_extra._internal.trees import plain
 from flax_extra.checkpoint import _folder, _integrity, _orbax
-from flax_extra.checkpoint._integrity import Damage, DamagedCheckpointError
+from flax_extra.checkpoint._folder import ARRAYS, DOCUMENT
+from flax_extra.checkpoint._integrity import Checksums, Damage, DamagedCheckpointError
 from flax_extra.checkpoint._structure import TREE_FIELDS, all_leaves
-from flax_extra.checkpoint._upgrade import upgraded
+from flax_extra.checkpoint._upgrade import upgraded, without_users_files
 from flax_extra.state import Checkpoint
 
 FORMAT = 3
-DOCUMENT = "checkpoint.json"
-ARRAYS = "arrays"
 
 _SUMMARY_FIELDS = (
     *("run_id", "loss", "n_completed_steps", "elapsed_time", "is_last", "metrics"),
@@ -81,27 +80,30 @@ class StoredStep:
     summary: Checkpoint
     bases: Mapping[Location, Path]
     _document: Mapping[str, Json]
+    _checksums: Checksums
 
     @classmethod
     def open(cls, folder: Path) -> "StoredStep":
         """Reads checkpoint.json, or raises `DamagedCheckpointError`."""
         with _reporting_damage(folder):
-            document = _verified_document(folder)
+            document, checksums = _verified_document(folder)
             with _decoding():
+                if document["format"] == 2:
+                    checksums = without_users_files(checksums)
                 document = upgraded(document)
                 if document["step"] != _folder.step_of(folder):
                     raise Damage(f"it holds step {document['step']}")
                 fields = {field: from_json(document[field]) for field in _SUMMARY_FIELDS}
                 summary = Checkpoint(document["step"], **fields)
-                return cls(folder, summary, _bases(folder, document), document)
+                return cls(folder, summary, _bases(folder, document), document, checksums)
 
     def verify(self, part: int = 0, n_parts: int = 1, trusted: Collection[Path] = ()) -> None:
         """Checks the step's files and those of its bases, or one of `n_parts` parts of them."""
         with _reporting_damage(self.folder):
-            _integrity.verify(self.folder, part, n_parts)
+            _integrity.verify(self.folder, self._checksums, part, n_parts)
             for base in sorted(set(self.bases.values()).difference(trusted)):
                 try:
-                    _integrity.verify(base, part, n_parts)
+                    _integrity.verify(base, _integrity.read_checksums(base), part, n_parts)
                 except Damage as damage:
                     raise Damage(f"in its base of frozen parameters, {base}, {damage}") from None
 
@@ -157,12 +159,6 @@ def try_open(folder: Path) -> StoredStep | None:
         return None
 
 
-def summary(folder: Path) -> Checkpoint | None:
-    """Returns a step's run and metrics, or None if they are damaged."""
-    stored = try_open(folder)
-    return stored.summary if stored else None
-
-
 def _bases(folder: Path, document: Mapping[str, Json]) -> dict[Location, Path]:
     found: dict[Location, Path] = {}
     for name, locations in document["bases"].items():
@@ -172,15 +168,16 @@ def _bases(folder: Path, document: Mapping[str, Json]) -> dict[Location, Path]:
     return found
 
 
-def _verified_document(folder: Path) -> dict[str, Json]:
+def _verified_document(folder: Path) -> tuple[dict[str, Json], Checksums]:
     _integrity.size_of(folder, DOCUMENT)
     # The version comes first, because a later format may be checked in another way.
     with _integrity.missing_is_damage(DOCUMENT):
         _require_known_version(folder)
-    document = _integrity.read_json(folder / DOCUMENT, _integrity.read_checksums(folder))
+    checksums = _integrity.read_checksums(folder)
+    document = _integrity.read_json(folder / DOCUMENT, checksums)
     if isinstance(version := document.get("format"), int) and version > FORMAT:
         raise _newer_format(folder, version)
-    return document
+    return document, checksums
 
 
 def _require_known_version(folder: Path) -> None:

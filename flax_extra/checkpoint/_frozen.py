@@ -4,17 +4,16 @@ A base is named by a hash of its content, so it never changes, and equal values 
 array cannot change either, so one that this process has stored or restored is not read again.
 """
 
-import contextlib
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import jax
 
 from flax_extra._internal.json_values import Arrays, Location
 from flax_extra._internal.trees import by_name
-from flax_extra._runtime.processes import on_every
-from flax_extra.checkpoint import _folder, _format, _integrity, _shards
+from flax_extra._runtime.processes import on_every, on_first
+from flax_extra.checkpoint import _folder, _integrity, _shards
 from flax_extra.state import Checkpoint
 
 # By base, location in it and the array's id. An entry goes when its array does.
@@ -40,21 +39,18 @@ def remember(bases: Mapping[Location, Path], arrays: Arrays) -> None:
 def known_bases(root: Path) -> set[Path]:
     """Returns the bases that this process wrote or verified, if all their files are still there."""
     bases = {base for base, _, _ in list(_stored) if base.parent == root}
-    return set(filter(_has_all_files, bases))
+    return set(filter(_folder.is_complete, bases))
 
 
 def look_up(root: Path, arrays: Arrays) -> dict[Location, str]:
     """Returns the base of each array that is known to be stored. All processes must call it."""
     locations = sorted(arrays)
+    bases = on_first(lambda: sorted(base.name for base in known_bases(root)))
 
-    def names() -> list[str | None]:
-        bases = sorted(known_bases(root))
-        return [
-            next((base.name for base in bases if (base, at, id(arrays[at])) in _stored), None)
-            for at in locations
-        ]
+    def base_of(at: Location) -> str | None:
+        return next((name for name in bases if (root / name, at, id(arrays[at])) in _stored), None)
 
-    answers = zip(locations, *on_every(names), strict=True)
+    answers = zip(locations, *on_every(lambda: list(map(base_of, locations))), strict=True)
     return {at: first for at, first, *others in answers if first and set(others) <= {first}}
 
 
@@ -68,32 +64,12 @@ def is_intact(base: Path) -> bool:
     """Tells whether a base is stored and passes its checksums. All processes must call it."""
 
     def check_part() -> bool:
-        with contextlib.suppress(_integrity.Damage):
-            _integrity.verify(base, jax.process_index(), jax.process_count())
-            return _folder.is_committed(base)
-        return False
+        try:
+            checksums = _integrity.read_checksums(base)
+            _integrity.verify(base, checksums, jax.process_index(), jax.process_count())
+        except _integrity.Damage:
+            return False
+        return True
 
-    return all(on_every(check_part))
-
-
-def remove_unused(root: Path, in_use: Collection[str]) -> None:
-    """Deletes the bases that no step needs. `in_use` names some that the caller knows one does."""
-    unused = {base for base in _folder.bases(root) if base.name not in in_use}
-    # What a step in flight or a damaged step needs cannot be read, so everything stays for them.
-    if not unused or _folder.has_uncommitted_steps(root):
-        return
-    for series in _folder.all_series(root):
-        for stored in map(_format.try_open, _folder.steps(series)):
-            if stored is None or not (unused := unused.difference(stored.bases.values())):
-                return
-    for base in unused:
-        _folder.remove(base)
-
-
-def _has_all_files(base: Path) -> bool:
-    try:
-        for name in _integrity.read_checksums(base):
-            _integrity.size_of(base, name)
-    except _integrity.Damage:
-        return False
-    return _folder.is_committed(base)
+    # The others do not look too early, since NFS would remember for a minute that it was absent.
+    return on_first(lambda: _folder.is_complete(base)) and all(on_every(check_part))

@@ -5,6 +5,7 @@ such as a permission or an I/O error, is raised as it is.
 """
 
 import contextlib
+import errno
 import json
 import stat
 import zlib
@@ -41,7 +42,7 @@ def flushed_checksums(folder: Path, files: Iterable[Path]) -> Checksums:
     checksums = {}
     for file in files:
         flush(file)
-        checksums[file.relative_to(folder).as_posix()] = _crc32(file)
+        checksums[file.relative_to(folder).as_posix()] = _crc32(blocks(file))
     return checksums
 
 
@@ -61,11 +62,11 @@ def read_checksums(folder: Path) -> Checksums:
     return checksums
 
 
-def verify(folder: Path, part: int = 0, n_parts: int = 1) -> None:
+def verify(folder: Path, checksums: Checksums, part: int = 0, n_parts: int = 1) -> None:
     """Checks a folder's files, or one of `n_parts` parts of about equal size."""
-    checksums = read_checksums(folder)
     sizes = {name: size_of(folder, name) for name in sorted(checksums)}
-    total, before = sum(sizes.values()) + 1, 0
+    total = sum(sizes.values()) + 1
+    before = 0
     # In order, so that a process mostly checks the shards that it goes on to read.
     for name, size in sizes.items():
         if (before + size // 2) * n_parts // total == part:
@@ -76,7 +77,10 @@ def verify(folder: Path, part: int = 0, n_parts: int = 1) -> None:
 def _verify_file(folder: Path, name: str, checksums: Checksums) -> None:
     """Checks one file."""
     with missing_is_damage(name):
-        if _crc32(folder / name) != checksums.get(name):
+        content = blocks(folder / name)
+        if name.endswith(".txt"):  # Git may have converted its line ends.
+            content = (block.replace(b"\r\n", b"\n") for block in content)
+        if _crc32(content) != checksums.get(name):
             raise Damage(f"{name} fails its checksum")
 
 
@@ -126,13 +130,16 @@ def missing_is_damage(name: str) -> Iterator[None]:
     """Reports the absence of a file, which a live writer may delete at any moment."""
     try:
         yield
-    except (FileNotFoundError, NotADirectoryError):
+    except OSError as error:
+        # On NFS and gcsfuse, a file that is deleted while it is open goes stale.
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
+            raise
         raise Damage(f"{name} is missing") from None
 
 
-def _crc32(file: Path) -> str:
+def _crc32(content: Iterable[bytes]) -> str:
     crc = 0
-    for block in blocks(file):
+    for block in content:
         crc = zlib.crc32(block, crc)
     return f"{crc:08x}"
 

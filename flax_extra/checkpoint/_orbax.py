@@ -17,7 +17,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import jax
 import numpy as np
@@ -101,11 +101,17 @@ def merge(folder: Path, files: Sequence[Path]) -> list[Path]:
 
     It copies no array, and it relies on no listing of `folder`, which may be out of date.
     """
+    shares = [file.parent for file in files if file.name == _MANIFEST]
     with _scratch_folder(folder, "") as scratch:
-        for file in files:
-            if file.name == _MANIFEST:
-                (scratch / file.parent.name).symlink_to(file.parent)
+        for share in shares:
+            (scratch / share.name).symlink_to(share)
         library().PyTreeCheckpointHandler().finalize(_orbax_path(scratch))
+        # Orbax passes over a share that it does not find, without a word.
+        merged = _keys(scratch)
+        for share in shares:
+            keys = _keys(scratch / share.name)
+            if not (keys and keys <= merged):
+                raise OSError(f"the share {share} did not arrive")
         # Orbax's checkpointers open no folder that lacks it.
         (scratch / "commit_success.txt").write_text("The pytree is complete.")
         return _collect(scratch, folder, "")
@@ -166,7 +172,7 @@ def _is_for_numpy(array: Array) -> bool:
 def _in_known_dtype(array: A) -> A:
     if array.dtype.itemsize > 1 or array.dtype.name in _KNOWN_NARROW_DTYPES:
         return array
-    return _shards.viewed_as(array, np.dtype(np.uint8))
+    return cast(A, _shards.viewed_as(array, np.dtype(np.uint8)))
 
 
 @functools.cache
@@ -228,6 +234,14 @@ def _collect(scratch: Path, folder: Path, share: str) -> list[Path]:
             files.append(folder / index.relative_to(scratch))
             shutil.copyfile(index, files[-1])
     return files
+
+
+def _keys(folder: Path) -> set[bytes]:
+    """Returns the names of the chunks in a share, or in the whole pytree."""
+    import tensorstore
+
+    spec = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder}/"}}
+    return set(tensorstore.KvStore.open(spec).result().list().result())
 
 
 @contextlib.contextmanager

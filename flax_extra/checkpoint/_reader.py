@@ -1,5 +1,6 @@
 """Finds intact checkpoints, for a loop to resume from or for the user to evaluate."""
 
+import errno
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -14,9 +15,10 @@ import numpy as np
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.files import local_folder
 from flax_extra._runtime.processes import on_every
-from flax_extra.checkpoint import _folder, _format, _frozen, _integrity, _retention
+from flax_extra.checkpoint import _folder, _frozen, _integrity
 from flax_extra.checkpoint._format import StoredStep
 from flax_extra.checkpoint._integrity import DamagedCheckpointError
+from flax_extra.checkpoint._retention import Inventory
 from flax_extra.checkpoint._structure import conform, require_fit
 from flax_extra.state import Checkpoint
 from flax_extra.typing import Init, PyTree, Variables
@@ -79,7 +81,7 @@ class Reader:
 
     def steps(self) -> list[int]:
         """Returns the steps that are stored, from the oldest, without checking them."""
-        return sorted(set(map(_folder.step_of, _folder.steps(self._series))))
+        return sorted(set(map(_folder.step_of, Inventory(self.dir).steps(self._series))))
 
     def read(self, step: int | None = None) -> Checkpoint:
         """Returns the checkpoint of `step`, or the first choice, with NumPy arrays.
@@ -118,7 +120,7 @@ class Reader:
         """Returns the checkpoint to resume from, or None. Every process must call it."""
         if found := _first_intact(lambda: self._agreed(self._choices), self._verify_together):
             return found
-        if self.required or (self.dir / _format.DOCUMENT).exists():
+        if self.required or (self.dir / _folder.DOCUMENT).exists():
             raise FileNotFoundError(self._absence())
 
         def substitutes() -> list[Path]:
@@ -174,10 +176,11 @@ class Reader:
 
     def _absence(self) -> str:
         message = f"there is no {self._sought()} in {self.dir}"
-        if (self.dir / _format.DOCUMENT).exists():
+        if (self.dir / _folder.DOCUMENT).exists():
             return f"{message}, which is one step's folder: pass its parent, and use read(step)"
-        others = [series.name for series in _folder.best_series(self.dir) if _folder.steps(series)]
-        others += ["regular checkpoints"] if _folder.steps(self.dir) else []
+        inventory = Inventory(self.dir)
+        filled = filter(inventory.steps, inventory.all_series())
+        others = ["regular checkpoints" if series == self.dir else series.name for series in filled]
         return f"{message} (it has only {', '.join(others)})" if others else message
 
 
@@ -223,7 +226,7 @@ class BestReader(Reader):
         return variables
 
     def _choices(self) -> list[Path]:
-        ranked = _retention.ranked(self._series, self._criterion)
+        ranked = Inventory(self.dir).ranked(self._series, self._criterion)
         # A step whose metric cannot be read may have been the best, so its damage is reported.
         return [folder for folder in super()._choices() if folder not in ranked] + list(ranked)
 
@@ -288,23 +291,28 @@ def _read(folder: Path) -> Checkpoint:
 def _first_intact(
     choices: Callable[[], list[Path]], read: Callable[[Path], T], failure: str = _NONE_IS_INTACT
 ) -> T | None:
-    damage: dict[Path, str] = {}
-    # Listed anew each time, because a live writer deletes and replaces steps as it goes.
-    while folder := next((choice for choice in choices() if choice not in damage), None):
+    failed: dict[Path, str] = {}
+    while True:
+        # Listed anew each time, because a live writer deletes and replaces steps as it goes.
+        listed = choices()
+        damage = [failed[f] for f in listed if f in failed and not _folder.is_users(f)]
+        folder = next((choice for choice in listed if choice not in failed), None)
+        if folder is None:
+            break
         identity = _identity(folder)
         try:
             found = read(folder)
         except DamagedCheckpointError as error:
-            if _folder.is_committed(folder) and _identity(folder) == identity:
-                damage[folder] = str(error)
+            if _identity(folder) == identity:
+                failed[folder] = str(error)
             continue
-        if _identity(folder) not in (identity, None):
-            continue
-        for reason in damage.values():
-            warnings.warn(f"{reason}: using step {_folder.step_of(folder)} instead", stacklevel=2)
-        return found
+        if _identity(folder) in (identity, None):
+            for reason in damage:
+                message = f"{reason}: using step {_folder.step_of(folder)} instead"
+                warnings.warn(message, stacklevel=2)
+            return found
     if damage:
-        raise DamagedCheckpointError(failure.format("; ".join(damage.values())))
+        raise DamagedCheckpointError(failure.format("; ".join(damage)))
     return None
 
 
@@ -312,5 +320,7 @@ def _identity(folder: Path) -> int | None:
     """Tells a step from one that has since been saved under the same name."""
     try:
         return (folder / _integrity.CHECKSUMS).stat().st_mtime_ns
-    except FileNotFoundError:
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ESTALE):
+            raise
         return None

@@ -37,19 +37,26 @@ class Save:
         folder: The step's uncommitted folder.
         step: The checkpoint's step.
         publish: Commits the finished folder, given its checksums. It runs on process 0.
+        abandon: Removes an unfinished folder, on process 0, and does nothing on the others.
 
     Attributes:
         bases: The name of the base that holds each frozen array.
     """
 
     def __init__(
-        self, root: Path, folder: Path, step: int, publish: Callable[[Checksums], None]
+        self,
+        root: Path,
+        folder: Path,
+        step: int,
+        publish: Callable[[Checksums], None],
+        abandon: Callable[[Path], None],
     ) -> None:
         self.bases: dict[Location, str] = {}
         self._root = root
         self._folder = folder
         self._step = step
         self._publish = publish
+        self._abandon = abandon
         self._written: Future[Checksums] = Future()
         self._published: Future[None] = Future()
         self._deadline = math.inf
@@ -107,7 +114,7 @@ class Save:
         def write_document() -> None:
             content = _format.to_bytes(document, self.bases)
             with explaining_failure(self._root, self._step):
-                (self._folder / _format.DOCUMENT).write_bytes(content)
+                (self._folder / _folder.DOCUMENT).write_bytes(content)
 
         on_every(describe)
         frozen = _frozen.frozen_arrays(checkpoint, arrays)
@@ -161,7 +168,7 @@ class Save:
                 raise _not_shared(folder)
             if not arrays:
                 return dict
-            write = _orbax.Write(folder / _format.ARRAYS, arrays, background=background)
+            write = _orbax.Write(folder / _folder.ARRAYS, arrays, background=background)
 
         def finish() -> Checksums:
             with explaining_failure(self._root, self._step):
@@ -177,9 +184,9 @@ class Save:
             for file in files:
                 if not _folder.is_visible(file):
                     raise OSError(f"process 0 does not see {file}, which has been written")
-            added = _orbax.merge(folder / _format.ARRAYS, files) if files else []
+            added = _orbax.merge(folder / _folder.ARRAYS, files) if files else []
             if folder == self._folder:
-                added.append(folder / _format.DOCUMENT)
+                added.append(folder / _folder.DOCUMENT)
             return checksums | _integrity.flushed_checksums(folder, added)
 
     def _publish_when_written(self, topic: str) -> None:
@@ -205,8 +212,7 @@ class Save:
         try:
             yield
         except Exception:  # After an interrupt Orbax may still be writing, so the folder stays.
-            if jax.process_index() == 0:
-                _folder.abandon(folder)
+            self._abandon(folder)
             raise
 
 

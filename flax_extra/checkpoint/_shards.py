@@ -101,7 +101,7 @@ def _second_handle(shard: jax.Array) -> jax.Array:
 
 
 def _is_in_host_memory(array: jax.Array) -> bool:
-    return next(iter(array.devices())).platform == "cpu"
+    return all(device.platform == "cpu" for device in array.devices())
 
 
 @jax.jit

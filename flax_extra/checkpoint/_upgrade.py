@@ -15,6 +15,12 @@ def upgraded(document: dict[str, Json]) -> dict[str, Json]:
     return document
 
 
+def without_users_files(checksums: dict[str, str]) -> dict[str, str]:
+    """Format 2 listed whatever lay in a step's folder when it was committed."""
+    own = ("checkpoint.json", "arrays/")
+    return {name: crc for name, crc in checksums.items() if name.startswith(own)}
+
+
 def _from_format_1(document: dict[str, Json]) -> dict[str, Json]:
     return {
         **document,

@@ -6,6 +6,7 @@ import os
 import warnings
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
@@ -13,19 +14,22 @@ from typing import Self
 from flax_extra._internal.checks import whole_number
 from flax_extra._internal.files import local_folder
 from flax_extra._runtime.processes import on_first
-from flax_extra.checkpoint import _folder, _format, _frozen, _lock, _orbax, _retention
+from flax_extra.checkpoint import _folder, _format, _frozen, _integrity, _lock, _orbax
+from flax_extra.checkpoint._folder import step_of
 from flax_extra.checkpoint._integrity import Checksums, DamagedCheckpointError
+from flax_extra.checkpoint._retention import Inventory, KeepNewest
 from flax_extra.checkpoint._save import Save, explaining_failure
 from flax_extra.state import Checkpoint
 
-# Open regular writers with overwrite=False. A best writer ahead of one must not move its steps.
-_refusing: weakref.WeakSet["Writer"] = weakref.WeakSet()
+# Writers that share a folder have to mind each other, in whichever order they run.
+_open_writers: weakref.WeakSet["Writer"] = weakref.WeakSet()
 
 
 class Writer(ABC):
     """Adds steps to one series of a run's folder.
 
-    Every process writes its own shards. Process 0 alone decides, commits, moves and deletes.
+    Every process writes its own shards. Process 0 alone decides, commits, moves and deletes, and
+    the methods that take its `FolderLock` or its `Inventory` run only there.
     """
 
     def __init__(self, root: Path, series: Path, overwrite: bool, background: bool) -> None:
@@ -36,10 +40,11 @@ class Writer(ABC):
         self._lock: _lock.FolderLock | None = None
         self._thread: ThreadPoolExecutor | None = None
         self._pending: Save | None = None
-        self._guard()
+        self._caught_up_with: str | None = None
+        _open_writers.add(self)
 
     def __enter__(self) -> Self:
-        self._guard()
+        _open_writers.add(self)
         if self._background and self._thread is None:
             _orbax.library()  # It changes warning filters, which a thread cannot do safely.
             self._thread = ThreadPoolExecutor(1, thread_name_prefix="flax-extra-checkpoint")
@@ -59,27 +64,31 @@ class Writer(ABC):
             self._release()
 
     @abstractmethod
-    def _in_the_way_of(self, checkpoint: Checkpoint) -> list[Path]:
+    def _in_the_way_of(self, inventory: Inventory, checkpoint: Checkpoint) -> list[Path]:
         """Returns the steps of this series that `checkpoint` does not follow on from."""
 
     @abstractmethod
-    def _surplus(self) -> list[Path]:
-        """Returns the steps of this series to delete, after a commit."""
+    def _surplus(self, inventory: Inventory, step: int) -> list[Path]:
+        """Returns the steps of this series to delete, after the commit of `step`."""
 
-    def _guard(self) -> None:
-        if self._series == self.output_dir and not self._overwrite:
-            _refusing.add(self)
+    @abstractmethod
+    def _missed(self, inventory: Inventory, checkpoint: Checkpoint) -> Iterator[Path]:
+        """Yields other writers' steps, from before `checkpoint`, that this one would have kept."""
 
     def _release(self) -> None:
-        pending, self._pending = self._pending, None
+        pending = self._pending
+        self._pending = None
         try:
             if pending:
                 pending.wait_alone()
         finally:
             if self._thread:
                 self._thread.shutdown()
-            self._thread = self._lock = None
-            _refusing.discard(self)
+            self._thread = None
+            if self._lock:
+                self._lock.release(self)
+            self._lock = None
+            _open_writers.discard(self)
 
     def _wait(self) -> None:
         """Waits for the background save. An interrupt leaves it pending."""
@@ -94,26 +103,39 @@ class Writer(ABC):
 
     def _claim(self, step: int) -> _lock.FolderLock:
         """Makes the folder this process's to look at and change."""
+        _open_writers.add(self)
         with explaining_failure(self.output_dir, step):
-            self._lock = _lock.acquire(self.output_dir)
+            self._lock = _lock.acquire(self.output_dir, self)
         return self._lock
+
+    def _writers_here(self) -> list["Writer"]:
+        return [writer for writer in list(_open_writers) if writer.output_dir == self.output_dir]
 
     def _save(self, checkpoint: Checkpoint) -> None:
         """Saves a checkpoint. All processes must call it."""
-        root, step = self.output_dir, whole_number("step", checkpoint.step, minimum=0)
+        step = whole_number("step", checkpoint.step, minimum=0)
         displaced: list[Path] = []
 
-        def begin() -> tuple[str, bool]:
-            self._claim(step)
-            displaced.extend(self._displaced_by(checkpoint))
-            return self._begin(step, displaced).name, bool(displaced)
+        def begin() -> tuple[str, bool] | None:
+            lock = self._claim(step)
+            if checkpoint.repeat_reason and self._has(lock.inventory, checkpoint):
+                return None
+            self._let_writers_catch_up(lock, checkpoint)
+            displaced.extend(self._displaced_by(lock.inventory, checkpoint))
+            return self._begin(lock.inventory, step, displaced).name, bool(displaced)
+
+        def publish(checksums: Checksums) -> None:
+            assert self._lock is not None
+            self._publish(self._lock, folder, displaced, checksums)
 
         self._wait()
-        if checkpoint.repeat and on_first(lambda: self._has(checkpoint)):
+        begun = on_first(begin)
+        if begun is None:
             return
-        name, displaces = on_first(begin)
+        name, displaces = begun
         folder = self._series / name
-        save = Save(root, folder, step, functools.partial(self._publish, folder, displaced))
+        abandon = functools.partial(_abandon, self._lock)
+        save = Save(self.output_dir, folder, step, publish, abandon)
         # The last save has no training to overlap, and a warning belongs on the user's thread.
         is_final = checkpoint.is_last or checkpoint.is_preempted or checkpoint.should_stop
         if self._thread and not (is_final or displaces):
@@ -123,33 +145,57 @@ class Writer(ABC):
             save.run(checkpoint)
             self._remove_unused_bases(save)
 
-    def _has(self, checkpoint: Checkpoint) -> bool:
+    def _has(self, inventory: Inventory, checkpoint: Checkpoint) -> bool:
         """Whether a repeated step is stored already, with nothing in it to bring up to date."""
-        for folder in _folder.steps(self._series):
-            stored = _format.summary(folder) if _folder.step_of(folder) == checkpoint.step else None
+        for folder in inventory.steps(self._series, since=checkpoint.step):
+            stored = inventory.summary(folder) if step_of(folder) == checkpoint.step else None
             if stored is None or stored.run_id != checkpoint.run_id:
                 continue
-            if checkpoint.repeat != "unfinished" or stored.is_preempted == checkpoint.is_preempted:
+            has_changed = stored.is_preempted != checkpoint.is_preempted
+            if not (checkpoint.repeat_reason == "unfinished" and has_changed):
                 return True
         return False
 
-    def _displaced_by(self, checkpoint: Checkpoint) -> list[Path]:
-        """Returns the steps that a reader must not find beside `checkpoint`."""
-        stale = _retention.of_other_runs(self.output_dir, checkpoint.run_id)
-        return list(dict.fromkeys(stale + self._in_the_way_of(checkpoint)))
+    def _let_writers_catch_up(self, lock: _lock.FolderLock, checkpoint: Checkpoint) -> None:
+        """Makes up for a kill between two writers, before either can prune what the other lacks."""
+        for writer in self._writers_here():
+            if writer._caught_up_with != checkpoint.run_id:
+                with lock.inventory.guard:
+                    for source in writer._missed(lock.inventory, checkpoint):
+                        writer._copy(lock, source)
+                writer._caught_up_with = checkpoint.run_id
 
-    def _begin(self, step: int, displaced: list[Path]) -> Path:
+    def _copy(self, lock: _lock.FolderLock, source: Path) -> None:
+        missed = lock.inventory.summary(source)
+        if missed is None or not self._is_intact(source):
+            return
+        displaced = self._displaced_by(lock.inventory, missed)
+        folder = self._begin(lock.inventory, missed.step, displaced)
+        try:
+            with explaining_failure(self.output_dir, missed.step):
+                _folder.copy_files(source, folder)
+        except OSError:
+            _abandon(lock, folder)
+            raise
+        self._publish(lock, folder, displaced, _integrity.read_checksums(source))
+
+    def _displaced_by(self, inventory: Inventory, checkpoint: Checkpoint) -> list[Path]:
+        """Returns the steps that a reader must not find beside `checkpoint`."""
+        stale = inventory.of_other_runs(checkpoint.run_id)
+        return list(dict.fromkeys(stale + self._in_the_way_of(inventory, checkpoint)))
+
+    def _begin(self, inventory: Inventory, step: int, displaced: list[Path]) -> Path:
         """Returns a new, uncommitted folder for `step`, if this writer may move `displaced`."""
         self._require_consent(step, displaced)
-        folder = _folder.free_folder(self._series, step)
         with explaining_failure(self.output_dir, step):
-            _folder.begin(folder)
-        return folder
+            return inventory.begin(self._series, step)
 
     def _require_consent(self, step: int, displaced: list[Path]) -> None:
-        refusing = {writer._series for writer in list(_refusing)}
-        guarded = [f for f in displaced if not self._overwrite or f.parent in refusing]
-        if intact := list(filter(self._is_intact, guarded)):
+        # A best writer must not move the steps of a regular one that has overwrite=False.
+        refusing = [writer._series for writer in self._writers_here() if not writer._overwrite]
+        guarded = [self.output_dir] if self.output_dir in refusing else []
+        protected = [f for f in displaced if not self._overwrite or f.parent in guarded]
+        if intact := list(filter(self._is_intact, protected)):
             raise FileExistsError(
                 f"cannot save step {step}: {self.output_dir} already holds {self._list(intact)}, "
                 "from this step on or from another run, and overwrite=False. Resume from there, "
@@ -164,22 +210,32 @@ class Writer(ABC):
             return False
         return True
 
-    def _publish(self, folder: Path, displaced: list[Path], checksums: Checksums | None) -> None:
+    def _publish(
+        self, lock: _lock.FolderLock, folder: Path, displaced: list[Path], checksums: Checksums
+    ) -> None:
         """Commits a finished step. Nothing that a reader sees has changed before this."""
-        step = _folder.step_of(folder)
+        step = step_of(folder)
+        inventory = lock.inventory
         with explaining_failure(self.output_dir, step):
-            aside = _retention.set_aside(self.output_dir, displaced) if displaced else None
-            _folder.commit(folder, checksums)
-        with self._lock.deleting if self._lock else contextlib.nullcontext():
-            for old in self._surplus():
-                _folder.remove(old)
-            _folder.drop_version(folder)
+            lock.confirm()
+            aside = inventory.set_aside(displaced) if displaced else None
+            inventory.commit(folder, checksums)
+        with inventory.guard:
+            for old in self._surplus(inventory, step):
+                inventory.remove(old)
+            inventory.drop_version(folder)
         if aside:
             self._announce(step, displaced, aside)
 
     def _remove_unused_bases(self, save: Save) -> None:
+        def remove() -> None:
+            assert self._lock is not None
+            self._lock.confirm()
+            in_use = {self.output_dir / name for name in save.bases.values()}
+            self._lock.inventory.remove_unused_bases(in_use)
+
         # On the loop's thread, where no other writer is between finding a base and using it.
-        on_first(lambda: _frozen.remove_unused(self.output_dir, set(save.bases.values())))
+        on_first(remove)
 
     def _announce(self, step: int, moved: list[Path], aside: Path) -> None:
         warnings.warn(
@@ -194,11 +250,19 @@ class Writer(ABC):
         return f"{'step' if len(names) == 1 else 'steps'} {', '.join(shown)}"
 
 
+def _abandon(lock: _lock.FolderLock | None, folder: Path) -> None:
+    """Removes a failed save, on process 0, unless the folder has become another job's."""
+    if lock is not None:
+        with contextlib.suppress(OSError, RuntimeError):  # The save's failure is the one to report.
+            lock.confirm()
+            lock.inventory.abandon(folder)
+
+
 class CheckpointFileWriter(Writer):
     """A stage that saves every checkpoint, and keeps the newest few.
 
     When it returns, the checkpoint is on disk. From its first save until it is closed or
-    dropped, no other process can write to the folder.
+    dropped, the folder is this process's to write to.
 
     Args:
         output_dir: The run's folder. The lowest and highest writers can share it.
@@ -230,9 +294,20 @@ class CheckpointFileWriter(Writer):
         background: bool = False,
     ) -> None:
         root = local_folder("output_dir", output_dir)
-        self._keep = None if keep is None else whole_number("keep", keep)
-        self._keep_every = None if keep_every is None else whole_number("keep_every", keep_every)
+        self._rule = KeepNewest(
+            None if keep is None else whole_number("keep", keep),
+            None if keep_every is None else whole_number("keep_every", keep_every),
+        )
+        self._is_entered = False
+        self._last_saved: tuple[str, int] | None = None
         super().__init__(root, root, overwrite, background)
+
+    def __enter__(self) -> Self:
+        for other in self._other_regular_writers():
+            if other._is_entered and repr(other) != repr(self):
+                raise self._conflict_with(other)
+        self._is_entered = True
+        return super().__enter__()
 
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
         """Saves `checkpoint` and returns it.
@@ -240,20 +315,56 @@ class CheckpointFileWriter(Writer):
         Raises:
             OSError: If the disk is full or the folder cannot be written.
             RuntimeError: If another process is writing to the folder.
-            ValueError: If a parameter is not finite, or a value cannot be stored.
+            ValueError: If a parameter is not finite, if a value cannot be stored, or if another
+                `CheckpointFileWriter` saves the same checkpoints in the same folder.
         """
+        identity = (checkpoint.run_id, checkpoint.step)
+        for other in self._other_regular_writers():
+            if checkpoint.is_saved and other._last_saved == identity:
+                raise self._conflict_with(other)
         self._save(checkpoint)
+        self._last_saved = identity
         if checkpoint.interval is None:  # It comes from no loop, so no stages are under way.
             return checkpoint
         return checkpoint.replace(is_saved=True)
 
     def __repr__(self) -> str:
-        spans = f", keep_every={self._keep_every}" if self._keep_every else ""
-        return f"{type(self).__name__}({str(self.output_dir)!r}, keep={self._keep}{spans})"
+        arguments = f"{str(self.output_dir)!r}, keep={self._rule.keep}"
+        if self._rule.keep_every:
+            arguments += f", keep_every={self._rule.keep_every}"
+        return f"{type(self).__name__}({arguments})"
 
-    def _in_the_way_of(self, checkpoint: Checkpoint) -> list[Path]:
-        later = (f for f in _folder.steps(self._series) if _folder.step_of(f) >= checkpoint.step)
-        return [folder for folder in later if not _retention.is_replaced_by(folder, checkpoint)]
+    def _release(self) -> None:
+        self._is_entered = False
+        super()._release()
 
-    def _surplus(self) -> list[Path]:
-        return _retention.surplus(self._series, self._keep, self._keep_every)
+    def _other_regular_writers(self) -> list["CheckpointFileWriter"]:
+        others = [writer for writer in self._writers_here() if writer is not self]
+        return [writer for writer in others if isinstance(writer, CheckpointFileWriter)]
+
+    def _conflict_with(self, other: Writer) -> ValueError:
+        return ValueError(
+            f"{other!r} and {self!r} would delete or move each other's steps. Use one writer, with "
+            "keep_every=N to keep milestones beside the newest steps, or give each its own folder"
+        )
+
+    def _in_the_way_of(self, inventory: Inventory, checkpoint: Checkpoint) -> list[Path]:
+        later = inventory.steps(self._series, since=checkpoint.step)
+        return [folder for folder in later if not inventory.is_replaced_by(folder, checkpoint)]
+
+    def _surplus(self, inventory: Inventory, step: int) -> list[Path]:
+        return self._rule.surplus(inventory, step)
+
+    def _missed(self, inventory: Inventory, checkpoint: Checkpoint) -> Iterator[Path]:
+        """The run may have resumed from a best writer's copy of a milestone."""
+        resumed_at = checkpoint.step - checkpoint.n_completed_steps
+        for series in inventory.all_series():
+            newest = inventory.newest(self._series)
+            is_behind = newest is None or newest.step < resumed_at
+            if not (is_behind and self._rule.is_milestone(resumed_at, newest)):
+                return
+            for folder in inventory.steps(series, since=resumed_at)[:1]:
+                found = inventory.summary(folder)
+                is_of_run = found is not None and found.run_id == checkpoint.run_id
+                if is_of_run and step_of(folder) == resumed_at < checkpoint.step:
+                    yield folder

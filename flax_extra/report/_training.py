@@ -44,7 +44,7 @@ def training_of(event: Event) -> Training | None:
     if isinstance(event, Progress):
         return Training(event.step)
     is_evaluation = event.n_completed_steps == 0 and "train" not in event.metrics
-    if _is_from_reader(event) or is_evaluation or event.repeat is not None:
+    if _is_from_reader(event) or is_evaluation or event.repeat_reason is not None:
         return None
     n_steps = max(event.n_completed_steps, 1)
     step_time = event.elapsed_time / n_steps if event.elapsed_time > 0 else None

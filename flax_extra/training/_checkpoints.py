@@ -101,7 +101,7 @@ class Checkpoints:
             is_last=is_last,
             n_steps=n_steps,
             should_stop=False,
-            repeat=reason,
+            repeat_reason=reason,
             interval=previous.interval or Interval(LoopState.of(previous).previous_step),
         )
         self._runner.begin_interval()

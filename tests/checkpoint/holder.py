@@ -5,6 +5,7 @@ import sys
 
 from flax_extra.checkpoint import CheckpointFileWriter
 from tests.checkpoint.samples import sample
+from tests.mounts import mounted
 
 NOBODY = 65534
 
@@ -24,12 +25,19 @@ def write_unprivileged(writers, folder, step):
         os.seteuid(me)
 
 
+def mount(_, folder, kind):
+    mounted(folder, kind, host="other").start()
+
+
+COMMANDS = {"write": write, "write_unprivileged": write_unprivileged, "mount": mount}
+
+
 def main():
     writers = []
     for line in sys.stdin:
         command, *arguments = line.rstrip("\n").split("\t")
         try:
-            {"write": write, "write_unprivileged": write_unprivileged}[command](writers, *arguments)
+            COMMANDS[command](writers, *arguments)
             print("ok", flush=True)
         except (OSError, RuntimeError) as error:
             print(f"{type(error).__name__}: {error}", flush=True)

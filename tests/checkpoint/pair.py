@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from etils import epath
 from jax.experimental import multihost_utils
 
 from flax_extra import checkpoint as ck
@@ -22,6 +23,7 @@ from tests.checkpoint.samples import (
     too_large,
     with_frozen,
 )
+from tests.mounts import KINDS, mounted
 from tests.parallel.pair import join
 
 WEIGHTS = np.arange(24, dtype=np.float32).reshape(8, 3)
@@ -141,10 +143,47 @@ def fail_together(root):
         ck.CheckpointFileWriter(root / f"own disk {jax.process_index()}")(distributed(1, 0))
 
 
+def save_on_a_mount(root, kind):
+    """Each process is a host. Listings leave out the second one's share."""
+    folder = root / kind
+    with mounted(folder, kind, host=jax.process_index()) as mount:
+        mount.unlisted.add("ocdbt.process_1")
+        best = ck.LowestCheckpointFileWriter(folder, "score", background=True)
+        base = {"w": spread(WEIGHTS, "x")}
+        with cb.serial(best, ck.CheckpointFileWriter(folder, background=True)) as stages:
+            for step in (1, 2):
+                state = spread(WEIGHTS + step, "x")
+                stages(with_frozen(step, base, step, optimizer_state=state, is_last=step == 2))
+        mount.unlisted.clear()
+        assert not [path for name, path in mount.operations if name == "unlink" and "/d/" in path]
+        with ck.CheckpointFileWriter(folder, keep=1) as write:
+            write(with_frozen(3, base, optimizer_state=spread(WEIGHTS + 3, "x")))
+        assert ck.find_stored(ck.CheckpointFileReader(folder)).outline.step == 3
+    assert not (folder / "2").exists()
+    stored = ck.LowestCheckpointFileReader(folder, metric="score").read()
+    assert_identical(
+        (stored.model_params["base"], stored.optimizer_state), ({"w": WEIGHTS}, WEIGHTS + 1)
+    )
+
+
+def keep_the_old_step_if_orbax_misses_a_share(root):
+    with ck.CheckpointFileWriter(root / "missed", keep=1) as write:
+        write(distributed(1, 0))
+        kind, glob = type(epath.Path(root)), type(epath.Path(root)).glob
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(kind, "glob", lambda *args: sorted(glob(*args))[:1])
+            with pytest.raises(OSError, match=r"ocdbt\.process_1 did not arrive"):
+                write(distributed(2, 0))
+    assert ck.CheckpointFileReader(root / "missed").read().step == 1
+
+
 def main():
     (root,) = join()
     save_with_every_stage(Path(root))
     run_collectives_during_a_background_save(Path(root))
     move_only_a_share(Path(root))
     decide_alike()
+    for kind in KINDS:
+        save_on_a_mount(Path(root), kind)
+    keep_the_old_step_if_orbax_misses_a_share(Path(root))
     fail_together(Path(root))

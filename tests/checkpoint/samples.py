@@ -1,8 +1,6 @@
 """Checkpoints made by hand, and ways to compare and to damage them."""
 
 import contextlib
-import errno
-import fcntl
 import os
 import resource
 import threading
@@ -79,17 +77,6 @@ def files_limited_to(n_bytes):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-
-def as_in_a_bucket(patch):
-    """Takes away renames, hard links and locks."""
-
-    def unsupported(*_, **__):
-        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
-
-    for name in ("rename", "replace", "link"):
-        patch.setattr(os, name, unsupported)
-    patch.setattr(fcntl, "lockf", unsupported)
 
 
 def hold_background_saves(patch):

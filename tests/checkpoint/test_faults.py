@@ -4,9 +4,11 @@ import errno
 import functools
 import json
 import os
+import re
 import shutil
+import subprocess
+import sys
 import tracemalloc
-import warnings
 import zlib
 from pathlib import Path
 
@@ -22,15 +24,9 @@ from flax_extra.checkpoint import (
     LowestCheckpointFileWriter,
     find_stored,
 )
-from tests.checkpoint.samples import as_in_a_bucket, contents, sample, with_frozen, write_all
-
-pytestmark = pytest.mark.filterwarnings("ignore:.* cannot be locked")
-
-
-@pytest.fixture(params=["disk", "bucket"])
-def file_system(request, monkeypatch):
-    if request.param == "bucket":
-        as_in_a_bucket(monkeypatch)
+from tests.checkpoint.samples import contents, sample, with_frozen, write_all
+from tests.mounts import KINDS, killed_at_every_change, mounted
+from tests.toys import ROOT
 
 
 def save(folder, step, score=1, *, best_first=True, value=1, **fields):
@@ -39,76 +35,122 @@ def save(folder, step, score=1, *, best_first=True, value=1, **fields):
         stages(with_frozen(step, {"w": np.int8([value])}, score, **fields))
 
 
-def after_every_kill(folder, action):
-    """Runs `action`, and returns copies of the folder as kills along the way would leave it."""
-    copies, is_copying = [], []
-
-    def copying(operation):
-        def copy_first(*args, **kwargs):
-            if not is_copying:
-                is_copying.append(True)
-                copies.append(shutil.copytree(folder, folder.with_name(f"killed {len(copies)}")))
-                is_copying.clear()
-            return operation(*args, **kwargs)
-
-        return copy_first
-
-    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* aside")
-        for name in ("mkdir", "rename", "rmdir", "unlink"):
-            patch.setattr(os, name, copying(getattr(os, name)))
-        action()
-    assert len(copies) > 5
-    return [*copies, folder]
-
-
 def visible(folder):
     """Verifies the first choice of each series. Any damage would warn, and so fail the test."""
     readers = CheckpointFileReader(folder), LowestCheckpointFileReader(folder, metric="score")
     return [find_stored(reader).outline for reader in readers if reader.steps()]
 
 
+@pytest.fixture(params=KINDS)
+def kind(request):
+    return request.param
+
+
 @pytest.mark.slow
-@pytest.mark.usefixtures("file_system")
 @pytest.mark.parametrize("step", [2, 3], ids=["the preempted step again", "the next step"])
-def test_a_kill_always_leaves_an_intact_step(tmp_path, step):
+def test_a_kill_always_leaves_an_intact_step(tmp_path, kind, step):
     folder = tmp_path / "run"
     save(folder, 1, 5)
     save(folder, 2, is_preempted=True)
-    copies = after_every_kill(folder, lambda: save(folder, step, value=2))
-    seen = [[(c.step, c.is_preempted) for c in visible(copy)] for copy in copies]
+    seen = []
+    for _ in killed_at_every_change(folder, kind, lambda: save(folder, step, value=2), stride=3):
+        seen.append([(c.step, c.is_preempted) for c in visible(folder)])
+        if len(seen) % 4 == 0:
+            save(folder, 4, 0, value=2)
+            assert len([name for name in os.listdir(folder) if "frozen-" in name]) == 1
+            assert not list(folder.rglob(".partial-*"))
+            assert CheckpointFileReader(folder).steps() == [4]
     assert {regular for regular, _ in seen} == {(2, True), (step, False)}
     assert {best for _, best in seen} == {(1, False), (step, False)}
-    for copy in copies[:: len(copies) // 4]:
-        save(copy, 4, 0, value=2)
-        assert len(list(copy.glob("frozen-*"))) == 1
-        assert not list(copy.rglob(".partial-*"))
-        assert CheckpointFileReader(copy).steps() == [4]
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("file_system")
+@pytest.mark.filterwarnings("ignore:.* aside")
 @pytest.mark.parametrize("best_first", [True, False])
-def test_a_kill_in_a_new_runs_first_save_mixes_and_loses_nothing(tmp_path, best_first):
+def test_a_kill_in_a_new_runs_first_save_mixes_and_loses_nothing(tmp_path, kind, best_first):
     folder = tmp_path / "run"
     save(folder, 1)
     save(folder, 2, 9)
     new_run = functools.partial(save, folder, 1, best_first=best_first, run="b", value=2)
-    for copy in after_every_kill(folder, new_run):
-        here, aside = visible(copy), visible(copy / "set-aside" / "001")
+    for _ in killed_at_every_change(folder, kind, new_run, stride=3):
+        here, aside = visible(folder), visible(folder / "set-aside" / "001")
         assert len({checkpoint.run_id for checkpoint in here}) <= 1
         assert {c.step for c in here + aside if c.run_id == "a"} == {1, 2}
     assert [checkpoint.run_id for checkpoint in visible(folder)] == ["b", "b"]
 
 
-def test_a_rollback_in_a_bucket(tmp_path, monkeypatch):
-    as_in_a_bucket(monkeypatch)
-    write_all(CheckpointFileWriter(tmp_path), [1, 2, 3])
-    with pytest.warns(UserWarning, match="moved steps 2, 3 aside|cannot be locked"):
-        write_all(CheckpointFileWriter(tmp_path), [2], score=0.5)
-    assert CheckpointFileReader(tmp_path).steps() == [1, 2]
-    assert CheckpointFileReader(tmp_path).read(2).metric("score") == 0.5
-    assert CheckpointFileReader(tmp_path / "set-aside" / "001").read(2).metric("score") == 1
+def test_a_rollback_on_a_mount(tmp_path, kind):
+    folder = tmp_path / "run"
+    with mounted(folder, kind):
+        write_all(CheckpointFileWriter(folder), [1, 2, 3])
+    with mounted(folder, kind, host="b"), pytest.warns(UserWarning, match="moved steps 2, 3 aside"):
+        write_all(CheckpointFileWriter(folder), [2], score=0.5)
+    assert CheckpointFileReader(folder).steps() == [1, 2]
+    assert CheckpointFileReader(folder).read(2).metric("score") == 0.5
+    assert CheckpointFileReader(folder / "set-aside" / "001").read(2).metric("score") == 1
+
+
+def test_restarts_on_a_mount_save_and_prune(tmp_path, kind):
+    folder = tmp_path / "run"
+    for step in (1, 2, 3):
+        with mounted(folder, kind, host=step):
+            save(folder, step, -step, value=step)
+    names = [name for name in sorted(os.listdir(folder)) if not name.startswith("frozen-")]
+    assert names == [".lock", "3", "lowest-eval-score"]
+    assert len(os.listdir(folder)) == 4
+    assert os.listdir(folder / "lowest-eval-score") == ["3"]
+
+
+@pytest.mark.parametrize("kind", ["gcsfuse", "nfs"])
+def test_a_reader_follows_a_run_whose_files_go_stale(tmp_path, monkeypatch, kind):
+    folder = tmp_path / "run"
+    write_all(CheckpointFileWriter(folder), [1])
+    real_open = Path.open
+
+    def overtaken(path, *args, **kwargs):
+        file = real_open(path, *args, **kwargs)
+        if path.name == "_METADATA":
+            monkeypatch.undo()
+            write_all(CheckpointFileWriter(folder, keep=1), [2])
+        return file
+
+    with mounted(folder, kind):
+        monkeypatch.setattr(Path, "open", overtaken)
+        assert CheckpointFileReader(folder).read().step == 2
+
+
+@pytest.mark.slow
+def test_native_code_too_writes_each_file_once_and_renames_none(tmp_path):
+    """The double of a mount does not see TensorStore, but the kernel does."""
+    if (
+        not shutil.which("strace")
+        or subprocess.run(["strace", "-o", os.devnull, "true"]).returncode
+    ):
+        pytest.skip("needs strace")
+    code = """if True:
+        import sys
+        import jax.numpy as jnp
+        from flax_extra.checkpoint import CheckpointFileWriter, _orbax
+        from tests.checkpoint.samples import with_frozen
+        _orbax._BYTES_AT_ONCE = 100
+        with CheckpointFileWriter(sys.argv[1], background=True) as write:
+            for step in (1, 2):
+                state = [jnp.ones(1000), jnp.ones(2000)]
+                write(with_frozen(step, {"w": state[0]}, optimizer_state=state, is_last=step == 2))
+    """
+    calls = "trace=/^(openat|rename.*|link.*|symlink.*|f?truncate|flock|fcntl)$"
+    strace = ["strace", "-ff", "-y", "--seccomp-bpf", "-o", tmp_path / "trace", "-e", calls]
+    subprocess.run([*strace, sys.executable, "-c", code, tmp_path / "run"], check=True, cwd=ROOT)
+
+    lines = [line for file in tmp_path.glob("trace.*") for line in file.read_text().splitlines()]
+    inside = [line for line in lines if f"{tmp_path}/run/" in line and "/.lock" not in line]
+    opened = [line.partition(" = ")[2] for line in inside if re.search("O_WRONLY|O_RDWR", line)]
+    written = [result.partition("<")[2] for result in opened]
+    assert sum("ocdbt.process_0/d/" in file for file in written) >= 4
+    assert len(written) == len(set(written))
+    # The links lie in Orbax's scratch folder, and only point here.
+    harmless = r"openat|symlink|fcntl.*F_[GS]ETF[DL]"
+    assert [line for line in inside if not re.match(harmless, line)] == []
 
 
 @pytest.mark.parametrize("code", [errno.EACCES, errno.EIO])

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from flax_extra.checkpoint import CheckpointFileReader, CheckpointFileWriter
-from tests.checkpoint.samples import contents, sample, write_all
+from flax_extra.checkpoint import Checkpoint, CheckpointFileReader, CheckpointFileWriter
+from tests.checkpoint.samples import contents, hold_background_saves, sample, write_all
+from tests.mounts import mounted
 from tests.toys import start_python
 
 
@@ -28,6 +29,9 @@ def test_with_a_second_process(tmp_path):
             check_refusal_until_closed(ask, tmp_path / "closed")
             check_dropped_writers_block_nobody(ask, tmp_path / "dropped")
             check_read_only_folder(ask)
+            for kind in ("mountpoint", "gcsfuse"):
+                check_a_second_host_is_noticed(ask, tmp_path / kind, kind)
+            check_a_second_host_is_refused(ask, tmp_path / "nfs")
             assert ask("write", tmp_path, 1) == "ok"
             (tmp_path / ".partial-live").mkdir()
             with pytest.raises(RuntimeError, match=rf"another process \(pid {other.pid} "):
@@ -47,6 +51,35 @@ def check_refusal_until_closed(ask, folder):
         write_all(CheckpointFileWriter(folder), [2])  # Closing one writer leaves the other's lock.
         assert f"another process (pid {os.getpid()} " in ask("write", folder, 3)
     assert ask("write", folder, 3) == "ok"
+
+
+def check_a_second_host_is_noticed(ask, folder, kind):
+    assert ask("mount", folder, kind) == "ok"
+    taken_over = pytest.raises(RuntimeError, match="another process has begun to write")
+    with mounted(folder, kind), CheckpointFileWriter(folder / "idle", keep=1) as write:
+        write(sample(1))
+        assert ask("write", folder / "idle", 2) == "ok"
+        with taken_over:
+            write(sample(3))
+    assert CheckpointFileReader(folder / "idle").steps() == [1, 2]
+
+    with mounted(folder, kind), pytest.MonkeyPatch.context() as patch:
+        gate = hold_background_saves(patch)
+        write = CheckpointFileWriter(folder / "busy", background=True).__enter__()
+        write(Checkpoint(1))
+        assert ask("write", folder / "busy", 1) == "ok"
+        gate.set()
+        with taken_over:
+            write.close()
+    assert CheckpointFileReader(folder / "busy").read().run_id == "a"
+
+
+def check_a_second_host_is_refused(ask, folder):
+    assert ask("mount", folder, "nfs") == "ok"
+    with mounted(folder, "nfs"), CheckpointFileWriter(folder) as write:
+        write(sample(1))
+        assert "is locked" in ask("write", folder, 2)
+        write(sample(2))
 
 
 def check_dropped_writers_block_nobody(ask, folder):

@@ -194,7 +194,7 @@ def test_the_variables_apply_and_start_a_new_run(tmp_path):
     ("model", "optimizer", "message"),
     [
         (nn.Dense(5), optax.sgd(0.1, 0.9), r"model_params/kernel .* \(3, 2\) .* \(3, 5\)"),
-        (nn.Dense(2, param_dtype="bfloat16"), optax.sgd(0.1, 0.9), "bias is float32 .* bfloat16"),
+        (nn.Dense(2, param_dtype="complex64"), optax.sgd(0.1, 0.9), "bias is float32 .* complex64"),
         (LINEAR, optax.adam(0.1), "optimizer_state/0/count is absent in the checkpoint"),
     ],
 )

@@ -64,7 +64,7 @@ def test_a_preempted_step_is_replaced_without_a_word(tmp_path, background):
 
 
 def test_a_step_that_the_loop_repeats_is_saved_only_if_it_is_missing(tmp_path):
-    repeated = sample(2, is_preempted=True, repeat="ended")
+    repeated = sample(2, is_preempted=True, repeat_reason="ended")
     write_all(CheckpointFileWriter(tmp_path / "has"), [2])
     write_all(CheckpointFileWriter(tmp_path / "lacks"), [1])
     before = contents(tmp_path / "has")
@@ -79,7 +79,7 @@ def test_a_folder_of_the_users_is_never_deleted(tmp_path):
     (tmp_path / "1" / "notes").write_text("mine")
     write_all(CheckpointFileWriter(tmp_path, keep=1), [2, 3])
     assert (tmp_path / "1" / "notes").read_text() == "mine"
-    assert steps(tmp_path) == [1, 3]
+    assert steps(tmp_path) == [3]
 
 
 def test_a_rollback_moves_later_steps_aside(tmp_path):
