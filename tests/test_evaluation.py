@@ -88,8 +88,8 @@ def test_it_runs_as_the_checkpoint_was_trained():
 
     assert evaluator(batches(8), apply, metrics)(trained).metric("rows") == 4
     assert evaluator(batches(8), apply, metrics, strategy="jit")(trained).metric("rows") == 8
-    with pytest.raises(ValueError, match=r"'batch_stats'.*evaluation mode"):
-        evaluator(batches(8), partial(model.apply, train=True))(trained)
+    in_training = evaluator(batches(8), partial(model.apply, train=True), metrics)
+    assert in_training(trained).metric("rows") == 4
 
 
 @pytest.mark.parametrize(

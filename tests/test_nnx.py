@@ -1,5 +1,6 @@
 import contextlib
 import warnings
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +16,9 @@ from flax_extra._internal.trees import by_name
 from flax_extra.benchmark import measure
 from flax_extra.checkpoint import CheckpointFileReader, CheckpointFileWriter
 from flax_extra.cross_validation import Learner, cross_validate
-from flax_extra.evaluation import EvalLoop, EvalTask
+from flax_extra.evaluation import EvalLoop, EvalTask, predict
 from flax_extra.nnx import Loss, adapt
-from flax_extra.optimizer import singd
+from flax_extra.optimizer import average_weights, singd
 from flax_extra.training import TrainLoop, TrainTask
 from tests import toys
 from tests.toys import KEY, arrays, assert_close, assert_same, batches, last, make_loop, mse
@@ -40,6 +41,11 @@ class Net(nnx.Module):
 
 
 PLAIN, NOISY = adapt(Net), adapt(lambda rngs: Net(rngs, dropout=0.3))
+
+
+def _trained(init, apply, loss=mse, **options):
+    task = TrainTask(apply, optax.sgd(0.1), loss, DATA[:1], **options)
+    return last(TrainLoop(init, task, KEY, devices=1, stdout=False))
 
 
 @pytest.mark.slow
@@ -201,12 +207,11 @@ def _training_call(model):
     return outputs, state, variables
 
 
-def test_a_layer_built_in_evaluation_mode_warns_once_or_is_kept():
-    model = adapt(_with_fixed_norm)
-    with pytest.warns(UserWarning, match="BatchNorm at BatchNorm_0 .*keep_modes=True"):
-        _, state, _ = _training_call(model)
+def test_a_layer_built_in_evaluation_mode_needs_keep_modes():
+    with pytest.raises(ValueError, match=r"BatchNorm at BatchNorm_0 .*=True.*keep_modes=False"):
+        _training_call(adapt(_with_fixed_norm))
+    _, state, _ = _training_call(adapt(_with_fixed_norm, keep_modes=False))
     assert state["batch_stats"]["BatchNorm_0"]["mean"].any()
-    _training_call(model)
 
     kept = adapt(_with_fixed_norm, keep_modes=True)
     outputs, state, variables = _training_call(kept)
@@ -311,7 +316,7 @@ def _is_box(node):
 
 
 @pytest.mark.parametrize("takes_mutable", [False, True])
-def test_losses_that_a_wrapper_drops_are_announced(takes_mutable):
+def test_sown_losses_count_behind_a_wrapper_that_does_not_ask_for_them(takes_mutable):
     class Penalised(nnx.Linear):
         def __call__(self, x):
             self.sow(Loss, "penalty", 5.0)
@@ -322,9 +327,11 @@ def test_losses_that_a_wrapper_drops_are_announced(takes_mutable):
         False: lambda variables, x: model.apply(variables, x),
         True: lambda variables, x, mutable: model.apply(variables, x, mutable=["batch_stats"]),
     }[takes_mutable]
-    task = TrainTask(apply, optax.sgd(0.1), mse, DATA[:1])
-    with pytest.warns(UserWarning, match="'penalty' into \"losses\""):
-        last(TrainLoop(model.init, task, KEY, devices=1, stdout=False))
+    assert _trained(model.init, apply, lambda outputs, _: 0 * outputs.sum()).loss == 5
+    with pytest.raises(ValueError, match="'penalty' into \"losses\""):
+        _trained(model.init, lambda v, x: jax.vmap(partial(model.apply, v))(x))
+    with pytest.raises(ValueError, match="takes that collection and drops it"):
+        _trained(model.init, lambda v, x: model.apply(v, x, mutable=True)[0])
 
 
 def _weight_normed(rngs):
@@ -385,16 +392,16 @@ def test_a_linen_layer_behind_the_bridge_trains_beside_a_sown_loss():
     assert_close(end.variables, model.variables(module))
 
 
-def test_fp8_scales_behind_the_bridge_are_said_to_stay_fixed():
+def test_fp8_scales_behind_the_bridge_are_refused():
     def make(rngs):
         layer = nnx.bridge.ToNNX(nn.Dense(2, dot_general_cls=nn.Fp8DotGeneral), rngs=rngs)
         return nnx.bridge.lazy_init(layer, X)
 
     model = adapt(make)
     start = model.init(jax.random.key(0))
-    with pytest.warns(UserWarning, match="FP8 layers behind nnx.bridge are never updated"):
-        end = last(make_loop(model, DATA[:2], init=start))
-    assert_same(end.model_state["state"], start["state"])
+    with pytest.raises(ValueError, match=r"FP8 layer behind nnx.bridge.*train the Linen model"):
+        last(make_loop(model, DATA[:2], init=start))
+    assert predict(model.apply, start, X, devices=1).shape == Y.shape
 
 
 def test_a_module_holds_the_weights_to_evaluate():
@@ -403,6 +410,19 @@ def test_a_module_holds_the_weights_to_evaluate():
     expected = optax.contrib.schedule_free_eval_params(end.optimizer_state, end.model_params)
     assert_close(model.module(end).kernel[...], expected["kernel"])
     assert not np.allclose(expected["kernel"], end.model_params["kernel"], atol=1e-4)
+
+
+def test_a_module_holds_the_average_wherever_the_checkpoint_is_from(tmp_path):
+    model = adapt(lambda rngs: nnx.Linear(3, 2, rngs=rngs))
+    optimizer = average_weights(optax.sgd(0.5), decay=1)
+    run = list(make_loop(model, DATA[:2], optimizer=optimizer))
+    expected = np.mean([checkpoint.model_params["kernel"] for checkpoint in run], axis=0)
+    with CheckpointFileWriter(tmp_path) as write:
+        write(run[-1])
+    for checkpoint in run[-1], CheckpointFileReader(tmp_path).read():
+        module = model.module(checkpoint)
+        assert_close(model.variables(module)["params"]["kernel"], expected)
+        assert_close(predict(model.eval_apply, checkpoint, X, devices=1), module(X))
 
 
 def test_a_new_run_builds_the_model_anew():
@@ -426,3 +446,144 @@ def test_the_loop_places_an_annotated_model():
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*annotat")
         assert_close(split.variables, last(make_loop(model, data, task=task)).variables)
+
+
+def test_a_lambda_that_passes_nothing_on_trains_as_apply_does():
+    found = _trained(NOISY.init, lambda variables, x: NOISY.apply(variables, x))
+    assert_same(found.variables, _trained(NOISY.init, NOISY.apply).variables)
+
+
+class ToldToTrain(Net):
+    def __call__(self, x, train):
+        x = self.BatchNorm_0(self.Dense_0(x), use_running_average=not train)
+        return self.Dense_1(jnp.tanh(x))
+
+
+@pytest.mark.parametrize("make", [Net, ToldToTrain])
+def test_a_frozen_batch_norm_uses_its_stored_statistics(make):
+    model = adapt(make)
+    variables = model.init(jax.random.key(0))
+    found = _trained(variables, partial(model.apply, train=True), trainable="Dense_*")
+    assert_close(found.loss, mse(PLAIN.eval_apply(variables, X), Y))
+    assert_same(found.model_state["batch_stats"], variables["batch_stats"])
+
+
+def test_a_frozen_batch_norm_may_be_built_in_evaluation_mode():
+    model = adapt(_with_fixed_norm)
+    found = _trained(model.init, model.apply, trainable="Dense_*")
+    assert not found.model_state["batch_stats"]["BatchNorm_0"]["mean"].any()
+
+
+@pytest.mark.slow
+def test_modes_under_the_transforms_of_nnx():
+    class Stack(nnx.Module):
+        def __init__(self, rngs):
+            @nnx.split_rngs(splits=2)
+            @nnx.vmap
+            def make_blocks(rngs):
+                return nnx.Sequential(
+                    nnx.BatchNorm(3, epsilon=0, rngs=rngs), nnx.Dropout(1e-9, rngs=rngs)
+                )
+
+            self.blocks, self.gain = make_blocks(rngs), nnx.Param(jnp.ones(()))
+
+        def __call__(self, x):
+            through = nnx.scan(lambda x, block: block(x), out_axes=nnx.Carry)
+            return self.gain[...] * through(x, self.blocks)[:, :2]
+
+    model = adapt(Stack)
+    found = _trained(model.init, model.apply, trainable="gain")
+    assert_close(found.loss, mse(X[:, :2], Y))
+    assert_close(predict(model.apply, found, X, devices=1), found.model_params["gain"] * X[:, :2])
+
+
+@pytest.mark.parametrize("transform", [nnx.vmap, nnx.jit, nnx.remat, partial(nnx.scan, out_axes=0)])
+def test_a_loss_that_is_sown_under_a_transform_counts(transform):
+    def penalise(layer, x):
+        layer.sow(Loss, "penalty", jnp.sum(0 * x) + 5)
+        return x
+
+    class Model(nnx.Module):
+        def __init__(self, rngs):
+            self.layer = nnx.Module()
+            self.gain = nnx.Param(jnp.ones(()))
+
+        def __call__(self, x):
+            options = {} if transform in (nnx.jit, nnx.remat) else {"in_axes": 0}
+            return transform(penalise, **options)(self.layer, self.gain[...] * x[:1])
+
+    model = adapt(Model)
+    assert _trained(model.init, model.apply, lambda outputs, _: 0 * outputs.sum()).loss == 5
+
+
+def test_apply_evaluates_in_predict_unless_it_is_told_to_train():
+    variables, x = NOISY.init(jax.random.key(0)), np.tile(X, (2, 1))
+    assert_close(predict(NOISY.apply, variables, x, devices=1), PLAIN.eval_apply(variables, x))
+    for options in {"train": True}, {"rngs": {"dropout": jax.random.key(1)}}:
+        found = predict(partial(NOISY.apply, **options), variables, x, devices=1)
+        assert not np.allclose(found[:8], found[8:])
+
+
+class LeftOn(Net):
+    def __call__(self, x):
+        return self.Dense_1(self.dropout(self.Dense_0(x), deterministic=False))
+
+
+def _bridged_dropout(rngs):
+    return nnx.bridge.ToNNX(nn.Dropout(0.5, deterministic=False), rngs=rngs).lazy_init(X)
+
+
+@pytest.mark.parametrize("make", [partial(LeftOn, dropout=0.5), _bridged_dropout])
+def test_dropout_that_evaluation_cannot_switch_off_is_refused(make):
+    model = adapt(make)
+    variables = model.init(jax.random.key(0))
+    with pytest.raises(ValueError, match=r"dropout is on.*Monte Carlo"):
+        predict(model.eval_apply, variables, X, devices=1)
+    with_key = partial(model.apply, rngs={"dropout": jax.random.key(1)})
+    found = predict(with_key, variables, X[[0] * 8], devices=1)
+    assert np.ptp(found, axis=0).all()
+
+
+def test_the_task_sets_the_mode_of_a_linen_module_behind_the_bridge():
+    class Normalised(nn.Module):
+        @nn.compact
+        def __call__(self, x, train=False):
+            self.sow("losses", "penalty", 5.0 if train else 0.0)
+            return nn.Dense(2)(nn.BatchNorm(not train, momentum=0.5, epsilon=0)(x))
+
+    def make(rngs):
+        return nnx.Sequential(nnx.bridge.ToNNX(Normalised(), rngs=rngs).lazy_init(X))
+
+    model = adapt(make)
+    variables = model.init(jax.random.key(0))
+    found = _trained(variables, model.apply)
+    assert_close(by_name(found.model_state)["batch_stats/layers/0/BatchNorm_0/mean"], X.mean(0) / 2)
+    assert found.metric("sown_loss", "train") == 5
+    frozen = _trained(variables, model.apply, trainable="*Dense*")
+    assert_close(frozen.loss, 5 + mse(model.eval_apply(variables, X), Y))
+
+
+def test_variables_that_the_model_lacks_are_refused():
+    model = adapt(lambda rngs: nnx.Linear(3, 2, rngs=rngs))
+    variables = model.variables(nnx.LoRALinear(3, 2, lora_rank=1, rngs=nnx.Rngs(0)))
+    for use in [
+        lambda: model.module(variables),
+        lambda: predict(model.eval_apply, variables, X),
+        lambda: _trained(variables, model.apply),
+    ]:
+        with pytest.raises(
+            ValueError, match="params/lora/lora_a and 1 more, which the model lacks"
+        ):
+            use()
+
+
+@pytest.mark.parametrize("kind", [nnx.Param, nnx.Variable])
+def test_a_variable_that_a_call_creates_is_refused(kind):
+    class Late(nnx.Linear):
+        def __call__(self, x):
+            self.late = kind(jnp.ones(()))
+            return self.late[...] * super().__call__(x)
+
+    model = adapt(lambda rngs: Late(3, 2, rngs=rngs))
+    with pytest.raises(ValueError, match=r"creates \w+/late.*anew at every step"):
+        _trained(model.init, model.apply)

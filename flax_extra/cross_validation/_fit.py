@@ -3,14 +3,12 @@
 import dataclasses
 import functools
 import math
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from flax.errors import ModifyScopeVariableError
 
 from flax_extra.cross_validation._encoders import Encoder, Inputs, Scaler
 from flax_extra.cross_validation._features import NumpyArray, Table
@@ -22,8 +20,6 @@ from flax_extra.state import Progress
 from flax_extra.step import modes
 from flax_extra.training import TrainLoop, TrainTask
 from flax_extra.typing import Apply, PyTree, Variables
-
-_MODE_ADVICE = "give the model a `train` argument that switches it"
 
 
 class _FullBatches:
@@ -85,28 +81,16 @@ class Trained:
     def apply(self, inputs: Inputs) -> NumpyArray:
         """Runs the model in evaluation mode, on encoded rows."""
         size = self.learner.batch_size
-        # Full batches compile one shape. The first comes again at the end, with other random keys.
+        # Full batches compile one shape.
         batches = np.resize(np.arange(len(inputs)), (math.ceil(len(inputs) / size), size))
-        try:
-            outputs = predict(
-                modes(self.learner.model).eval_apply,
-                self.variables,
-                (inputs[rows] for rows in [*batches, batches[0]]),
-                batch_size=size,
-                precision=self.learner.precision,
-            )
-        except ValueError as error:
-            if not isinstance(error.__cause__, ModifyScopeVariableError):
-                raise
-            raise ValueError(
-                "the model updates its state while predicting, as BatchNorm does in training "
-                f"mode: {_MODE_ADVICE}"
-            ) from error.__cause__
-        found = np.asarray(outputs, np.float32)
-        if not np.allclose(found[-size:], found[:size], rtol=1e-3, atol=1e-3, equal_nan=True):
-            message = f"the predictions are random, as with dropout left on: {_MODE_ADVICE}"
-            warnings.warn(message, stacklevel=1)
-        return found[: len(inputs)]
+        outputs = predict(
+            modes(self.learner.model).eval_apply,
+            self.variables,
+            (inputs[rows] for rows in batches),
+            batch_size=size,
+            precision=self.learner.precision,
+        )
+        return np.asarray(outputs, np.float32)[: len(inputs)]
 
 
 def train_model(

@@ -30,7 +30,7 @@ def predict(
     outputs.
 
     Args:
-        apply: The model's `apply`, in evaluation mode.
+        apply: The model's `apply`. A switch such as `train` that is unbound is set to evaluation.
         weights: A checkpoint, whose `eval_variables` are used, or a model's variables.
         inputs: An array, a tuple of arguments or any pytree, with a row for each example. It may
             also be an iterator of such, for more than fits in memory.

@@ -3,18 +3,26 @@
 import inspect
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from flax.core.scope import Filter
+from flax.core.scope import Filter, in_filter, union_filters
 
+from flax_extra.nnx._layers import (
+    check_no_layer_evaluates,
+    fix_statistics,
+    keep_modes,
+    watch_dropout,
+)
 from flax_extra.nnx._variables import (
     Keys,
+    check_none_is_left_over,
+    checked,
     full_path,
     joined,
     key_for,
@@ -26,13 +34,20 @@ from flax_extra.nnx._variables import (
     variables_of,
 )
 from flax_extra.state import Checkpoint
-from flax_extra.step import FP8_SCALES, switches
+from flax_extra.step import FP8_SCALES, MethodCall, ModelCall, ModelError, watching
 from flax_extra.typing import PyTree, Variables
 
 # In earlier releases, `nnx.capture` breaks a model that holds an `nnx.List`.
 _CAPTURE_WORKS = tuple(map(int, re.findall(r"\d+", flax.__version__))) >= (0, 12, 12)
-# The attributes that `nnx.Module.eval` sets to True, and `train` to False.
-_MODE_FLAGS = ("deterministic", "use_running_average")
+
+
+class _Skeleton(NamedTuple):
+    """What is known of a model without its arrays. The `leaves` hold shapes."""
+
+    graph: nnx.GraphDef[nnx.Module]
+    leaves: list[tuple[PyTree, PyTree]]
+    method: Callable[..., PyTree]
+    takes_train: bool
 
 
 class Adapter:
@@ -45,15 +60,15 @@ class Adapter:
     """
 
     def __init__(
-        self, make_model: Callable[[nnx.Rngs], nnx.Module], *, keep_modes: bool = False
+        self, make_model: Callable[[nnx.Rngs], nnx.Module], *, keep_modes: bool | None = None
     ) -> None:
         if isinstance(make_model, nnx.Module) or not callable(make_model):
             raise ValueError(
                 f"adapt takes a function that builds the model, but got a "
                 f"{type(make_model).__name__}: pass lambda rngs: Model(..., rngs=rngs)"
             )
-        self._make_model, self._keep_modes = make_model, keep_modes
-        self._has_warned = False
+        self._make_model = make_model
+        self._keep_modes = keep_modes
 
     def __repr__(self) -> str:
         name = getattr(self._make_model, "__name__", self._make_model)
@@ -67,7 +82,10 @@ class Adapter:
         return variables_of(module, sharded)
 
     def apply(self, variables: Variables, *inputs: PyTree, **options: Any) -> PyTree:
-        """Calls the model in training mode. Takes `rngs` and `mutable`, as Linen's `apply` does."""
+        """Calls the model in training mode. Takes `rngs` and `mutable`, as Linen's `apply` does.
+
+        An `EvalTask` and `predict` run it in evaluation mode, unless it is given `train=True`.
+        """
         return self._call(True, variables, *inputs, **options)
 
     def eval_apply(self, variables: Variables, *inputs: PyTree, **options: Any) -> PyTree:
@@ -95,7 +113,7 @@ class Adapter:
             (True, False)
         """
         matches = nnx.filterlib.to_predicate(filter)
-        params = [(path, x) for path, x in self._skeleton[1] if isinstance(x, nnx.Param)]
+        params = [(path, x) for path, x in self._skeleton.leaves if isinstance(x, nnx.Param)]
         chosen = tuple(f"{joined(path)}/" for path, param in params if matches(path, param))
         if not chosen:
             kinds = ", ".join(sorted({type(param).__name__ for _, param in params}))
@@ -110,7 +128,8 @@ class Adapter:
     def _build(self, rngs: Keys) -> nnx.Module:
         default = jax.random.fold_in(next(iter(rngs.values())), 1)
         # Otherwise an annotated variable raises, unless a mesh with all of its axes is in scope.
-        with nnx.use_eager_sharding(False):
+        # No task may switch a bridged layer's `lazy_init`: every build must give the same graph.
+        with nnx.use_eager_sharding(False), watching(None):
             module = self._make_model(nnx.Rngs(**{"default": default, **rngs}))
         if not isinstance(module, nnx.Module):
             raise ValueError(f"make_model must return an NNX module, but returned {module!r}")
@@ -118,26 +137,29 @@ class Adapter:
         return module
 
     @cached_property
-    def _skeleton(self) -> tuple[nnx.GraphDef[nnx.Module], list[tuple[PyTree, PyTree]]]:
-        """The model's graph, and each of its leaves with a shape in place of the value."""
-        graphs = []
+    def _skeleton(self) -> _Skeleton:
+        built = []
 
         def state() -> PyTree:
             key = jax.random.key(0)
-            graph, state = nnx.split(self._build({"params": key, "dropout": key}))
-            graphs.append(graph)
+            module = self._build({"params": key, "dropout": key})
+            graph, state = nnx.split(module)
+            built.append((graph, type(module).__call__, _takes_train(module)))
             return state
 
         shapes = jax.eval_shape(state)
-        return graphs[0], list(nnx.to_flat_state(shapes))
+        graph, method, takes_train = built[0]
+        return _Skeleton(graph, list(nnx.to_flat_state(shapes)), method, takes_train)
 
-    def _merge(self, variables: Variables, rngs: Keys) -> Any:
-        graph, leaves = self._skeleton
+    def _merge(self, variables: Variables, rngs: Keys, *, may_have_more: bool = False) -> Any:
+        leaves = self._skeleton.leaves
         filled = []
         for path, leaf in leaves:
             value = value_for(full_path(path, leaf), leaf, variables, rngs)
             filled.append((path, leaf.replace(value) if isinstance(leaf, nnx.Variable) else value))
-        return nnx.merge(graph, nnx.from_flat_state(filled))
+        if not may_have_more:
+            check_none_is_left_over(variables, {full_path(path, leaf) for path, leaf in leaves})
+        return nnx.merge(self._skeleton.graph, nnx.from_flat_state(filled))
 
     def _call(
         self,
@@ -148,55 +170,111 @@ class Adapter:
         mutable: Filter = False,
         **keywords: object,
     ) -> PyTree:
+        task = ModelCall.current()
+        call = MethodCall(self._skeleton.method, inputs, keywords)
+        is_explicit = any(mode is not False for mode in call.bound().values())
+        if "train" in keywords and not self._skeleton.takes_train:
+            training = bool(keywords.pop("train"))
+        if task is None:
+            outputs, mutated = self._run(training, variables, call, rngs, mutable, None)
+        else:
+            task.note_keys(has_keys=bool(rngs))
+            if not (task.rules.training or task.rules.allows_dropout or is_explicit):
+                training = False
+            outputs, mutated = self._run_for(task, training, variables, call, rngs, mutable)
+        asked_for = {name: value for name, value in mutated.items() if in_filter(mutable, name)}
+        return outputs if mutable is False else (outputs, asked_for)
+
+    def _run_for(
+        self,
+        task: ModelCall,
+        training: bool,
+        variables: Variables,
+        call: MethodCall,
+        rngs: Keys | None,
+        mutable: Filter,
+    ) -> tuple[PyTree, Variables]:
+        """Runs the model for a task, with what a wrapper in between did not pass on."""
+        relay = task.relay
+        in_evaluation = not task.rules.training
+        is_own = in_evaluation or relay.holds(variables)
+        mode = call.mode(training, training=task.rules.training)
+        is_direct = bool(rngs) and (in_evaluation or in_filter(mutable, "losses"))
+        with task.inside_adapter(mode, is_own=is_own, is_direct=is_direct):
+            if not is_own:
+                return self._run(training, variables, call, rngs, mutable, None)
+            is_relayed = relay.is_in_reach
+            if is_relayed and not rngs:
+                rngs = relay.keys()
+            allowed = union_filters(mutable, relay.collections) if is_relayed else mutable
+            if in_evaluation and mode is not False:
+                # As for Monte Carlo dropout. BatchNorm then updates statistics, which are dropped.
+                allowed = union_filters(allowed, ["batch_stats", "state"])
+            latest = relay.latest(variables) if is_relayed else variables
+            outputs, mutated = self._run(training, latest, call, rngs, allowed, task)
+        if is_relayed and not in_evaluation:
+            unasked = {name: v for name, v in mutated.items() if not in_filter(mutable, name)}
+            task.check_nothing_is_created(variables, unasked)
+            relay.hand_back(variables, unasked)
+        return outputs, mutated
+
+    def _run(
+        self,
+        training: bool,
+        variables: Variables,
+        call: MethodCall,
+        rngs: Keys | None,
+        mutable: Filter,
+        task: ModelCall | None,
+    ) -> tuple[PyTree, Variables]:
         rngs = rngs or ({} if training else {"params": jax.random.key(0)})
-        module = self._merge(variables, rngs)
-        self._start_training(module) if training else module.eval()
+        is_lenient = task is not None and task.rules.is_lenient
+        module = self._merge(variables, rngs, may_have_more=is_lenient)
+        frozen = _frozen_layers(variables, task)
+        if not training:
+            module.eval()
+        elif self._keep_modes:
+            keep_modes(module, call)
+        else:
+            if self._keep_modes is None and not is_lenient:
+                check_no_layer_evaluates(module, frozen)
+            module.train()
+        call.set_unbound(training, training=training)
+        fix_statistics(module, frozen)
+        if task is not None and not task.rules.training:
+            watch_dropout(module)
+        elif task is not None and not is_lenient:
+            self._check_no_fp8_scales()
         before = values_of(nnx.state(module))
-        parameters = inspect.signature(module.__call__).parameters
-        extras: dict[str, object] = {**switches(parameters, training=training)}
-        if self._keep_modes:  # An argument would override the module's own attribute.
-            extras |= {f: True for f in _MODE_FLAGS if f in extras and getattr(module, f, False)}
-        if "rngs" in parameters:
-            extras["rngs"] = nnx.Rngs(**{"default": key_for("default", (), rngs), **rngs})
-        outputs, *sown = _capturing(module, *inputs, **extras | keywords)
-        mutated = mutated_collections(
-            variables, before, values_of(nnx.state(module), *sown), mutable
-        )
-        return outputs if mutable is False else (outputs, mutated)
+        if "rngs" in inspect.signature(module.__call__).parameters:
+            call.kwargs["rngs"] = nnx.Rngs(**{"default": key_for("default", (), rngs), **rngs})
+        outputs, *sown = _capturing(module, *call.args, **call.kwargs)
+        after = values_of(nnx.state(module), *sown)
+        if task is not None:
+            after = checked(before, after, mutable, task)
+        return outputs, mutated_collections(variables, before, after, mutable)
 
-    def _start_training(self, module: nnx.Module) -> None:
+    def _check_no_fp8_scales(self) -> None:
         fp8_scale = nnx.variable_type_from_name(FP8_SCALES, allow_register=True)
-        if any(isinstance(leaf, fp8_scale) for _, leaf in self._skeleton[1]):
-            warnings.warn(
-                "the scales of FP8 layers behind nnx.bridge are never updated, so small gradients "
-                "round to zero: train the Linen model itself, whose scales the loop does update",
-                stacklevel=4,
-            )
-        if self._keep_modes:
-            for _, layer in nnx.iter_modules(module):
-                for flag in _MODE_FLAGS:
-                    if getattr(layer, flag, False) is None:  # It was built with no mode.
-                        setattr(layer, flag, False)
-            return
-        if not self._has_warned and (names := list(_layers_in_evaluation_mode(module))):
-            more = f" and {len(names) - 1} more" if names[1:] else ""
-            warnings.warn(
-                f"training switches {names[0]}{more} out of the evaluation mode that make_model "
-                "set: pass adapt(..., keep_modes=True) to keep that mode, or call .train() in "
-                "make_model if the switch is what you want",
-                stacklevel=4,
-            )
-            self._has_warned = True
-        module.train()
+        for path, leaf in self._skeleton.leaves:
+            if isinstance(leaf, fp8_scale):
+                raise ModelError(
+                    f"{joined(path)} is a scale of an FP8 layer behind nnx.bridge, where it would "
+                    "never be updated, so small gradients would round to zero: train the Linen "
+                    "model itself, whose scales the loop does update, or build the layer without "
+                    'FP8 and pass precision="bfloat16"'
+                )
 
 
-def adapt(make_model: Callable[[nnx.Rngs], nnx.Module], *, keep_modes: bool = False) -> Adapter:
+def adapt(
+    make_model: Callable[[nnx.Rngs], nnx.Module], *, keep_modes: bool | None = None
+) -> Adapter:
     """Readies an NNX model for the loops, `Learner` and `measure`.
 
     Args:
         make_model: Builds the module from an `nnx.Rngs`.
-        keep_modes: In training, leave each layer in the mode that it was built in, such as a
-            BatchNorm in evaluation mode. By default every layer is switched to training mode.
+        keep_modes: What training does with a layer that was built in evaluation mode: `True`
+            leaves it so, and `False` switches it. Such a model is refused if this is not given.
 
     Examples:
         >>> model = adapt(lambda rngs: nnx.Linear(2, 3, rngs=rngs))
@@ -207,13 +285,25 @@ def adapt(make_model: Callable[[nnx.Rngs], nnx.Module], *, keep_modes: bool = Fa
     return Adapter(make_model, keep_modes=keep_modes)
 
 
-def _layers_in_evaluation_mode(module: nnx.Module) -> Iterator[str]:
-    """Names the layers that would act differently after `module.train()`."""
-    for path, layer in nnx.iter_modules(module):
-        has_no_dropout = getattr(layer, "rate", getattr(layer, "dropout_rate", None)) == 0
-        flags = ("use_running_average",) if has_no_dropout else _MODE_FLAGS
-        if any(getattr(layer, flag, None) is True for flag in flags):
-            yield f"the {type(layer).__name__}" + (f" at {joined(path)}" if path else "")
+def _takes_train(layer: Callable[..., PyTree]) -> bool:
+    """Whether a model can be called with `train=`."""
+    if isinstance(layer, nnx.Sequential) and len(layer.layers) > 0:
+        return _takes_train(layer.layers[0])  # Which gets all the arguments.
+    if not callable(layer):
+        return False
+    parameters = inspect.signature(layer).parameters
+    return "train" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _frozen_layers(variables: Variables, task: ModelCall | None) -> set[str]:
+    """Returns the paths of the layers that must normalise with their stored statistics."""
+    if task is None or not task.rules.frozen_statistics:
+        return set()
+    prefix = task.relay.statistics_prefix(variables, ())
+    paths = [f"{path}/" for path in task.rules.frozen_statistics]
+    return {
+        path.removeprefix(prefix).removesuffix("/") for path in paths if path.startswith(prefix)
+    }
 
 
 def _mark_arrays_as_data(module: nnx.Module) -> None:

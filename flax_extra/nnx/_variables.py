@@ -11,18 +11,19 @@ from flax import errors, nnx
 from flax import linen as nn
 from flax.core import spmd
 from flax.core.scope import Filter, in_filter
-from flax.traverse_util import unflatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import NamedSharding, PartitionSpec
 
 from flax_extra._internal.annotations import PendingPartitioned, is_loop_asking
 from flax_extra._internal.trees import by_name
-from flax_extra.step import WRITTEN_PARAMS, note_dropped_losses
+from flax_extra.step import WRITTEN_PARAMS, ModelCall, ModelError
 from flax_extra.typing import PyTree, Variables
 
 _Path: TypeAlias = tuple[str, ...]
 Keys: TypeAlias = Mapping[str, jax.Array]
 
 _SOWN = ("losses", "intermediates")
+_LASTING = ("params", "batch_stats", "state")
 
 
 class Loss(nnx.Intermediate[PyTree]):
@@ -138,12 +139,48 @@ def _look_up(variables: Variables, path: _Path) -> PyTree:
     return value
 
 
+def check_none_is_left_over(variables: Variables, used: set[_Path]) -> None:
+    """Raises if the model has no place for one of the variables, and so would ignore it."""
+    given = flatten_dict({name: variables.get(name, {}) for name in _LASTING})
+    left_over = [
+        joined(path)
+        for path, value in given.items()
+        # A variable may hold a dict, whose entries have longer paths.
+        if value is not None and not any(path[:end] in used for end in range(len(path), 1, -1))
+    ]
+    if left_over:
+        more = f" and {len(left_over) - 1} more" if left_over[1:] else ""
+        raise ModelError(
+            f"the variables have {left_over[0]}{more}, which the model lacks and would ignore: "
+            "adapt the model that they are of, or leave them out. If a loss of yours needs them, "
+            "wrap apply so that it passes on only the model's own"
+        )
+
+
 def key_for(stream: str, path: _Path, rngs: Keys) -> jax.Array:
     """A key for one holder of a stream. As in NNX, a missing stream falls back on another."""
     if not rngs:
         raise errors.InvalidRngError('the model needs PRNG for "dropout"')
     key = rngs[stream] if stream in rngs else rngs[min(rngs)]
     return jax.random.fold_in(key, zlib.crc32(joined(path).encode()))
+
+
+def checked(
+    before: dict[_Path, PyTree], after: dict[_Path, PyTree], mutable: Filter, task: ModelCall
+) -> dict[_Path, PyTree]:
+    """Returns the values after a task's call. Raises if training would lose one of them."""
+    values = dict(after)
+    is_strict = task.rules.training and not task.rules.is_lenient
+    for path, value in after.items():
+        if path[0] == "losses":
+            task.check_loss_is_kept(path[-1], is_stored=in_filter(mutable, "losses"))
+            values[path] = task.marked(value)
+        elif path[0] == "params" and path not in before and is_strict:
+            raise ModelError(
+                f"the model creates {joined(path)} when it is called, so that would start anew at "
+                "every step: create it in __init__, or call the model once in make_model"
+            )
+    return values
 
 
 def mutated_collections(
@@ -156,8 +193,6 @@ def mutated_collections(
         if in_filter(mutable, path[0]):
             box = _look_up(given, path) if is_state else None
             mutated[path] = box.replace_boxed(value) if isinstance(box, nn.Partitioned) else value
-        elif path[0] == "losses":
-            note_dropped_losses(path[-1])
         elif is_state and _differs(before[path], value):
             # SpectralNorm and WeightNorm overwrite a kernel in every call, also in evaluation.
             if path[0] != "params":

@@ -4,6 +4,7 @@ The other packages use these names. Users find theirs in `flax_extra.training`.
 """
 
 from flax_extra.step._apply import Forward, as_arguments, check_function, explained
+from flax_extra.step._call import ModelCall, ModelError, has_effect
 from flax_extra.step._collections import FP8_SCALES, WRITTEN_PARAMS, mutable_filter
 from flax_extra.step._contract import (
     GRADIENTS_NORM,
@@ -17,16 +18,18 @@ from flax_extra.step._contract import (
 )
 from flax_extra.step._default import DefaultStep
 from flax_extra.step._freezing import Frozen
-from flax_extra.step._modes import Modes, init_for_training, modes, switches
+from flax_extra.step._init import init_for_training
+from flax_extra.step._modes import Modes, modes
 from flax_extra.step._objective import is_objective, objective
 from flax_extra.step._optimizer import update_optimizer
 from flax_extra.step._own import OwnStep
 from flax_extra.step._pooling import Piece, Planner, Pooling, Probe, Scored, means_in
 from flax_extra.step._scores import Mean, Scores, check_metrics
 from flax_extra.step._scoring import Scoring
-from flax_extra.step._sown import note_dropped_losses
 from flax_extra.step._streams import StreamNames, Streams, as_key
+from flax_extra.step._switches import MethodCall, switches
 from flax_extra.step._tasks import StepTask, TrainTask
+from flax_extra.step._watch import watching
 
 __all__ = [
     "FP8_SCALES",
@@ -39,6 +42,9 @@ __all__ = [
     "Forward",
     "Frozen",
     "Mean",
+    "MethodCall",
+    "ModelCall",
+    "ModelError",
     "Modes",
     "OwnStep",
     "Piece",
@@ -60,14 +66,15 @@ __all__ = [
     "check_metrics",
     "explained",
     "global_norm",
+    "has_effect",
     "init_for_training",
     "is_objective",
     "means_in",
     "modes",
     "mutable_filter",
-    "note_dropped_losses",
     "objective",
     "strongly_typed",
     "switches",
     "update_optimizer",
+    "watching",
 ]

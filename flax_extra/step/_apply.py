@@ -1,34 +1,61 @@
 """Runs a model's `apply`, and turns Flax's errors into advice about the loop's arguments."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import errors
 from flax import linen as nn
 from flax.core.scope import DenyList, Filter, in_filter, subtract_filters
 from flax.traverse_util import flatten_dict
 
+from flax_extra._internal.jax_internals import dce_jaxpr
 from flax_extra.precision import Policy
 from flax_extra.random import into_collection
-from flax_extra.step._sown import watching_dropped_losses
+from flax_extra.step._call import (
+    MISSING_VARIABLE,
+    UNMET_NEED,
+    ModelCall,
+    ModelError,
+    Rules,
+    dropout_message,
+)
+from flax_extra.step._freezing import modules_with_frozen_statistics
+from flax_extra.step._relay import Relay
 from flax_extra.typing import Apply, PyTree, Trainable, Variables
+
+# What code that was written for bare outputs raises when it is given `(outputs, collections)`.
+_WRONG_RESULT = (TypeError, ValueError, AttributeError, LookupError, AssertionError)
+
+
+class _Request(NamedTuple):
+    """All that one attempt to call `apply` depends on, but for its keys."""
+
+    variables: Variables
+    args: tuple[PyTree, ...]
+    kwargs: Mapping[str, object]
+    mutable: Filter
+    rules: Rules
 
 
 class Forward:
-    """A model's `apply`, with its precision, random streams and mutable collections.
+    """A model's `apply`, with its mode, precision, random streams and mutable collections.
 
     Args:
         apply: The model's `apply`, or a wrapper of it.
         policy: The mixed precision, if any.
         streams: The random streams, or `None` for the defaults.
-        mutable: The collections that may change, or `None` in evaluation: then none may, and
-            sown values are returned where `apply` can do that.
+        mutable: The collections that may change in training. `False` and `None` mean evaluation:
+            none may, and with `None` sown losses are returned where `apply` can do that.
         trainable: The parameters that train, if not all do.
+        is_old_run: Whether an earlier release began the run. Then no refusal may strand it.
     """
 
     def __init__(
@@ -39,14 +66,17 @@ class Forward:
         mutable: Filter | None = False,
         *,
         trainable: Trainable | None = None,
+        is_old_run: bool = False,
     ) -> None:
-        if isinstance(apply, jax.stages.Wrapped):  # Under its own `jit` it cannot take `mutable`.
-            apply = getattr(apply, "__wrapped__", apply)
-        self._apply = apply if policy is None else policy.autocast(apply)
-        self._streams, self._mutable = streams, mutable
-        self._takes_rngs = _takes(apply, "rngs")
-        self._takes_mutable = _takes(apply, "mutable")
-        self._has_warned = False
+        self._apply = without_jit(apply)
+        self._policy = policy
+        self._streams = streams
+        self._mutable = mutable
+        self._trainable = trainable
+        self._is_old_run = is_old_run
+        self._is_lenient = False
+        self._takes_rngs = _takes(self._apply, "rngs")
+        self._takes_mutable = _takes(self._apply, "mutable")
 
     def __call__(
         self, variables: Variables, inputs: tuple[PyTree, ...], key: jax.Array
@@ -64,61 +94,165 @@ class Forward:
         fixed: Collection[str] = (),
     ) -> tuple[PyTree, Variables]:
         """Returns the outputs, and the collections that may change. Those in `fixed` may not."""
-        run = functools.partial(self._with_streams, variables, args, kwargs, key)
-        if self._mutable is None:
-            return _with_sown_values(run, variables) if self._takes_mutable else (run(False), {})
-        if self._mutable is False:
-            return run(False), {}
-        if not self._takes_mutable:
-            with watching_dropped_losses() as dropped:
-                outputs = run(False)
-            self._warn_of(dropped)
-            return outputs, {}
-        with watching_dropped_losses() as dropped:
-            result = run(subtract_filters(self._mutable, list(fixed)) if fixed else self._mutable)
-        if not _has_collections(result):
-            raise ValueError(
-                "apply must return (outputs, collections) when it is given mutable=..., "
-                "as Flax's does: pass its keyword arguments on to model.apply"
-            )
-        if "losses" not in result[1]:  # A wrapper may pass on a `mutable` of its own.
-            self._warn_of(dropped)
-        return result[0], result[1]
+        if self._mutable is None or self._mutable is False:
+            return self._evaluate(variables, args, kwargs, key)
+        mutable = subtract_filters(self._mutable, list(fixed)) if fixed else self._mutable
+        frozen = modules_with_frozen_statistics(variables, self._trainable)
+        rules = Rules(training=True, frozen_statistics=frozen, is_lenient=self._is_lenient)
+        request = _Request(variables, args, kwargs, mutable, rules)
+        try:
+            return self._with_streams(request, key)
+        except UNMET_NEED as error:
+            if self._is_lenient or not self._is_old_run:
+                raise
+            refusal = error
+        # The release that began this run set no switch, and refused nothing.
+        lenient = dataclasses.replace(rules, is_lenient=True)
+        result = self._with_streams(request._replace(rules=lenient), key)
+        self._is_lenient = True
+        warnings.warn(
+            "the run goes on with the model as it is written, since it has begun, but a new run "
+            f"would be refused: {refusal}",
+            stacklevel=2,
+        )
+        return result
 
-    def _with_streams(
+    def _evaluate(
         self,
         variables: Variables,
         args: tuple[PyTree, ...],
         kwargs: Mapping[str, object],
         key: jax.Array,
-        mutable: Filter,
-    ) -> PyTree:
-        def call(streams: tuple[str, ...]) -> PyTree:
-            keywords: dict[str, object] = {"mutable": mutable} if self._takes_mutable else {}
-            if self._takes_rngs:
-                keywords["rngs"] = into_collection(key, streams)
-            return self._apply(variables, *args, **{**keywords, **kwargs})
+    ) -> tuple[PyTree, Variables]:
+        # In training a bound key would repeat one mask, but here it is how to draw another.
+        bound = self._apply.keywords if isinstance(self._apply, functools.partial) else {}
+        if bound.get("rngs") is not None:
+            kwargs = {"rngs": bound["rngs"], **kwargs}
+        has_key = kwargs.get("rngs") is not None or "dropout" in (self._streams or ())
+        rules = Rules(training=False, allows_dropout=has_key)
 
+        def run(mutable: Filter) -> PyTree:
+            result, _ = self._with_streams(_Request(variables, args, kwargs, mutable, rules), key)
+            return result
+
+        if self._mutable is None and self._takes_mutable:
+            return _with_sown_values(run, variables)
+        return run(False), {}
+
+    def _with_streams(self, request: _Request, key: jax.Array) -> tuple[PyTree, Variables]:
         if self._streams is not None:
-            return call(self._streams)
+            return self._checked(request, into_collection(key, self._streams), [])
         # Flax lets "params" stand in for any missing stream, so offer it only on demand.
+        calls: list[ModelCall] = []
         try:
-            return call(("dropout",))
-        except errors.InvalidRngError as error:
-            if _missing_stream(error) != "params":
+            return self._checked(request, into_collection(key, ["dropout"]), calls)
+        except errors.InvalidRngError:
+            if calls[0].missing_streams - {"dropout", "params"}:
                 raise
-        return call(("dropout", "params"))
+        return self._checked(request, into_collection(key, ["dropout", "params"]), [])
 
-    def _warn_of(self, dropped: list[str]) -> None:
-        if dropped and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f'the model sows {dropped[0]!r} into "losses", but apply does not pass mutable= '
-                "on, so that term is left out of the loss: pass the keyword arguments on, as in "
-                "lambda variables, x, **kwargs: model.apply(variables, x, **kwargs). Under "
-                'nn.scan or nn.vmap, also add "losses" to variable_axes',
-                stacklevel=2,
+    def _checked(
+        self, request: _Request, rngs: dict[str, jax.Array], calls: list[ModelCall]
+    ) -> tuple[PyTree, Variables]:
+        """Runs the model in its precision, and adds what followed it to `calls`."""
+
+        def run() -> tuple[PyTree, Variables]:
+            calls.append(self._new_call(request, rngs))
+            return self._run(request, rngs, calls[-1])
+
+        outputs, mutated = run() if self._policy is None else self._policy.autocast(run)()
+        call = calls[-1]
+        # Each of these costs one more trace, so a model is put to them only on suspicion.
+        if call.dropout_suspect is not None and self._uses_dropout_key(request, rngs):
+            raise ModelError(dropout_message(call.dropout_suspect))
+        if call.has_stored_a_loss and not self._uses_sown_losses(request, rngs, mutated):
+            raise ModelError(
+                'the model sows into "losses", but apply takes that collection and drops it: '
+                "return it, as in lambda variables, x, **kwargs: model.apply(variables, x, "
+                "**kwargs). To leave the term out, sow it into another collection"
             )
+        return outputs, mutated
+
+    def _new_call(self, request: _Request, rngs: dict[str, jax.Array]) -> ModelCall:
+        relayed = request.mutable if request.rules.training else False
+        relay = Relay(request.variables, rngs, relayed)
+        return ModelCall(request.rules, relay, takes_rngs=self._takes_rngs)
+
+    def _run(
+        self, request: _Request, rngs: dict[str, jax.Array], call: ModelCall
+    ) -> tuple[PyTree, Variables]:
+        """In evaluation, the first of the pair is whatever `apply` returns."""
+        keywords: dict[str, object] = {}
+        if self._takes_mutable:
+            keywords["mutable"] = request.mutable
+        if self._takes_rngs:
+            keywords["rngs"] = rngs
+        keywords |= request.kwargs
+        try:
+            with call.following():
+                result = self._apply(request.variables, *request.args, **keywords)
+        except MISSING_VARIABLE as error:
+            if not (request.rules.training and call.changes):
+                raise
+            raise ModelError(
+                f"the task set {call.changes[0]}, which was unbound, and the model then lacks a "
+                "variable: initialise it in training mode, as passing model.init to the loop does, "
+                f"or bind the other mode with functools.partial. {error}"
+            ) from error
+        if not request.rules.training:
+            return result, {}
+        if self._takes_mutable and not _has_collections(result):
+            raise ValueError(
+                "apply must return (outputs, collections) when it is given mutable=..., "
+                "as Flax's does: pass its keyword arguments on to model.apply"
+            )
+        outputs, mutated = result if self._takes_mutable else (result, {})
+        call.check_nothing_is_created(request.variables, mutated)
+        return outputs, call.relay.completed(mutated)
+
+    def _uses_dropout_key(self, request: _Request, rngs: dict[str, jax.Array]) -> bool:
+        """Drawing a key is not using it: `nn.jit` draws from every stream."""
+        stream = "dropout" if "dropout" in rngs else "params"
+
+        def run(key: jax.Array) -> PyTree:
+            keys = {**rngs, stream: key}
+            return self._run(request, keys, self._new_call(request, keys))
+
+        return _depends_on(run, rngs[stream])
+
+    def _uses_sown_losses(
+        self, request: _Request, rngs: dict[str, jax.Array], mutated: Variables
+    ) -> bool:
+        """A wrapper that returns no `losses` may have added them to the outputs itself."""
+        if "losses" in mutated:
+            return True
+        # What `init` sowed may still be there, and a wrapper would read that in place of the new.
+        variables = {name: value for name, value in request.variables.items() if name != "losses"}
+        request = request._replace(variables=variables)
+
+        def run(marker: jax.Array) -> PyTree:
+            call = self._new_call(request, rngs)
+            call.loss_marker = marker
+            return self._run(request, rngs, call)
+
+        return _depends_on(run, jnp.zeros((), bool))
+
+
+def without_jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Takes off a `jit`, under which a function can take no `mutable` and no switch."""
+    if isinstance(function, jax.stages.Wrapped):
+        return without_jit(getattr(function, "__wrapped__", function.__call__))
+    if isinstance(function, functools.partial):
+        inner = without_jit(function.func)
+        if inner is not function.func:
+            return functools.partial(inner, *function.args, **function.keywords)
+    return function
+
+
+def _depends_on(function: Callable[[jax.Array], PyTree], argument: jax.Array) -> bool:
+    jaxpr = jax.make_jaxpr(function)(argument).jaxpr
+    _, used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return bool(used[-1])
 
 
 def as_arguments(outputs: PyTree) -> tuple[PyTree, ...]:
@@ -133,11 +267,15 @@ def _with_sown_values(
     # A wrapper may read a sown collection of its own, which training would have given it.
     attempts: list[Filter] = [["losses"], DenyList(["params", *variables])]
     for mutable in attempts:
-        with contextlib.suppress(Exception):  # A real fault shows again in the last call.
+        try:
             result = run(mutable)
-            if _has_collections(result) and _is_all_sown(result[1], mutable):
-                return result[0], {"losses": result[1].get("losses", {})}
-            break
+        except ModelError:
+            raise
+        except _WRONG_RESULT:  # A real fault shows again in the last call.
+            continue
+        if _has_collections(result) and _is_all_sown(result[1], mutable):
+            return result[0], {"losses": result[1].get("losses", {})}
+        break
     return run(False), {}
 
 
@@ -171,7 +309,8 @@ def explained(phase: str, *, training: bool = True) -> Iterator[None]:
         raise ValueError(
             f"the model needs the random stream {name!r}: "
             f"name it in rng_streams=dict({phase}=[..., {name!r}]), "
-            f"which may also be spelled collections=dict({phase}=...)"
+            f"which may also be spelled collections=dict({phase}=...). "
+            "A wrapper that transforms the model, as jax.vmap does, must also pass rngs= on"
         ) from error
     except errors.ModifyScopeVariableError as error:
         match = re.search(r'collection "(.*?)"', str(error))
@@ -179,7 +318,7 @@ def explained(phase: str, *, training: bool = True) -> Iterator[None]:
         fix = (
             f"add {name!r} to mutable_collections, and let apply take mutable=..."
             if training
-            else "give EvalTask an apply in evaluation mode, such as with train=False"
+            else "give the model a `train` argument that switches it to evaluation mode"
         )
         raise ValueError(
             f"the model updates the collection {name!r}, which is not mutable: {fix}"

@@ -1,7 +1,6 @@
 """Tells the state that a model keeps from the values that it sows, which last one step."""
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -21,14 +20,21 @@ _NEVER_STATE = ("params", "losses", "intermediates", WRITTEN_PARAMS)
 
 def mutable_filter(mutable_collections: scope.Filter) -> scope.Filter:
     """Returns Flax's filter for a step: sown losses always count, and params never mutate."""
-    try:
-        wanted = scope.union_filters(mutable_collections, ["losses", WRITTEN_PARAMS])
-        return scope.subtract_filters(wanted, "params")
-    except Exception as error:  # Flax raises several kinds here.
+    if not _is_filter(mutable_collections):
         raise ValueError(
             "mutable_collections must be a bool, a name, a list of names or a DenyList, "
             f"but got {mutable_collections!r}"
-        ) from error
+        )
+    wanted = scope.union_filters(mutable_collections, ["losses", WRITTEN_PARAMS])
+    return scope.subtract_filters(wanted, "params")
+
+
+def _is_filter(value: object) -> bool:
+    if isinstance(value, scope.DenyList):
+        return _is_filter(value.deny)
+    if isinstance(value, bool | str):
+        return True
+    return isinstance(value, Collection) and all(isinstance(name, str) for name in value)
 
 
 def sown_loss(mutated: Variables) -> jax.Array | None:
@@ -54,26 +60,30 @@ def lasting_state(variables: Variables, mutate: Callable[[], Variables]) -> Vari
     return dict(unflatten_dict(kept))
 
 
-def carried_over(old: PyTree, new: PyTree, path: str = "") -> PyTree:
+def carried_over(old: PyTree, new: PyTree) -> PyTree:
     """Returns `old` with the values of `new`, less what was sown into `new`."""
     if not isinstance(old, dict | FrozenDict):
         return new
-    for name in new.keys() - old.keys():
-        if path or name not in _NEVER_STATE:
-            _warn_unless_sown(new[name], f"{path}{name}")
     entries = {
-        name: carried_over(value, new[name], f"{path}{name}/") if name in new else value
+        name: carried_over(value, new[name]) if name in new else value
         for name, value in old.items()
     }
     return type(old)(entries)
 
 
-def _warn_unless_sown(value: PyTree, path: str) -> None:
-    entries = flatten_dict({path: value})
-    created = ["/".join(keys) for keys, entry in entries.items() if type(entry) is not tuple]
-    if created:
-        warnings.warn(
-            f"apply creates {created[0]}, which init did not, so it starts anew at every step: "
-            "to keep it, initialise the model in training mode",
-            stacklevel=2,
-        )
+def created_paths(given: Variables, mutated: Variables) -> dict[tuple[str, ...], PyTree]:
+    """Returns what `mutated` has and `given` lacks, in the collections that hold state."""
+    # `perturb` adds zeros, and is right to make them anew.
+    names = mutated.keys() - {*_NEVER_STATE, "perturbations"}
+    entries = flatten_dict({name: mutated[name] for name in sorted(names)})
+    return {path: value for path, value in entries.items() if not _has_path(given, path)}
+
+
+def _has_path(tree: PyTree, path: tuple[str, ...]) -> bool:
+    for name in path:
+        if isinstance(tree, Mapping) and name not in tree:
+            return False
+        if not isinstance(tree, Mapping):  # A variable whose value has changed its structure.
+            break
+        tree = tree[name]
+    return True

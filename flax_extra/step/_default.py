@@ -47,6 +47,7 @@ class DefaultStep:
         mutable: Filter,
         *,
         in_loop: bool,
+        is_old_run: bool = False,
     ) -> None:
         self._task = task
         self._placement = placement
@@ -54,7 +55,12 @@ class DefaultStep:
         policy = as_policy(task.precision)
         self.policy = policy
         self._forward = Forward(
-            task.apply, policy, streams.apply, mutable, trainable=task.trainable
+            task.apply,
+            policy,
+            streams.apply,
+            mutable,
+            trainable=task.trainable,
+            is_old_run=is_old_run,
         )
         self._uses_float16 = policy is not None and policy.compute_dtype == jnp.float16
         if self._uses_float16 and not is_loss_scaled(task.optimizer):

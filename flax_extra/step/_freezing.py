@@ -71,15 +71,32 @@ def keeping_frozen_statistics(
     if len(names) == len(trainable) or "batch_stats" not in old:
         return new
 
-    def is_frozen(path: str) -> bool:
-        # A normalisation with no parameters of its own belongs to the module around it.
-        while path := path.rpartition("/")[0]:
-            if own := [name for name in names if name.startswith(f"{path}/")]:
-                return not any(name in trainable for name in own)
-        return False
-
-    kept = {path: leaf for path, leaf in by_name(old["batch_stats"]).items() if is_frozen(path)}
+    statistics = by_name(old["batch_stats"])
+    kept = {path: leaf for path, leaf in statistics.items() if _is_frozen(path, names, trainable)}
     return {**new, "batch_stats": with_leaves(new["batch_stats"], kept)}
+
+
+def modules_with_frozen_statistics(
+    variables: Variables, trainable: Trainable | None
+) -> frozenset[str]:
+    """Returns the paths of the modules whose `batch_stats` stay as they are."""
+    if trainable is None or "batch_stats" not in variables:
+        return frozenset()
+    named = by_name(variables["params"])
+    chosen = _chosen(named, trainable)
+    paths = [path for path in by_name(variables["batch_stats"]) if _is_frozen(path, named, chosen)]
+    return frozenset(path.rpartition("/")[0] for path in paths)
+
+
+def _is_frozen(statistic: str, names: Collection[str], trainable: Collection[str]) -> bool:
+    module = statistic.rpartition("/")[0]
+    while module:
+        own = [name for name in names if name.startswith(f"{module}/")]
+        if own:
+            return not any(name in trainable for name in own)
+        # A normalisation with no parameters of its own belongs to the module around it.
+        module = module.rpartition("/")[0]
+    return False
 
 
 def _chosen(named: dict[str, jax.Array], trainable: Trainable) -> set[str]:

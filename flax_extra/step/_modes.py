@@ -1,23 +1,15 @@
-"""Finds a model's switch between training and evaluation."""
+"""Makes a model's functions for training and for evaluation from the model itself."""
 
 import dataclasses
 import functools
 import inspect
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from flax import linen as nn
 
-from flax_extra.typing import Apply, Init
-
-# The usual names of the switch, with the value that means training.
-_SWITCHES = {
-    "train": True,
-    "training": True,
-    "is_training": True,
-    "deterministic": False,
-    "use_running_average": False,
-}
+from flax_extra.step._call import ModelCall
+from flax_extra.step._switches import switches
+from flax_extra.typing import Apply, Init, PyTree, Variables
 
 
 class Modes(NamedTuple):
@@ -29,7 +21,7 @@ class Modes(NamedTuple):
 def modes(model: Any) -> Modes:
     """Returns the functions of a Linen module, or of an adapted NNX model, for each mode."""
     if hasattr(model, "eval_apply"):
-        return Modes(model.init, model.apply, model.eval_apply)
+        return Modes(model.init, model.apply, functools.partial(_without_dropout, model.eval_apply))
     if not isinstance(model, nn.Module):
         raise ValueError(
             f"the model must be an instance of a Linen module, but got {type(model).__name__}: "
@@ -38,18 +30,16 @@ def modes(model: Any) -> Modes:
     return Modes(
         _in_mode(model, "init", training=True),
         _in_mode(model, "apply", training=True),
-        _in_mode(model, "apply", training=False),
+        functools.partial(_without_dropout, _in_mode(model, "apply", training=False)),
     )
 
 
-def init_for_training(init: Init) -> Init:
-    """Returns a model's `init` as a loop calls it."""
-    return init
-
-
-def switches(names: Collection[str], *, training: bool) -> dict[str, bool]:
-    """Returns a value for each of `names` that is a switch between the modes."""
-    return {name: value == training for name, value in _SWITCHES.items() if name in names}
+def _without_dropout(apply: Apply, variables: Variables, *args: PyTree, **kwargs: Any) -> PyTree:
+    """One model serves for both modes here, so a Dropout with no switch is meant for training."""
+    call = ModelCall.current()
+    if call is not None:
+        call.turns_dropout_off = True
+    return apply(variables, *args, **kwargs)
 
 
 def _in_mode(model: nn.Module, method: str, *, training: bool) -> Apply:

@@ -141,13 +141,20 @@ class TrainLoop:
         key = as_key(rnkey)
         streams = Streams.of(rng_streams, collections)
         mutable = mutable_filter(mutable_collections)
-        step: TaskStep
-        if isinstance(task, TrainTask):
-            step = DefaultStep(task, placement, streams, mutable, in_loop=self._capacity > 1)
-        else:
-            step = OwnStep(task, placement)
         with self._stopper.catching_termination():
             source = find_source(init, self._announce)
+            step: TaskStep
+            if isinstance(task, TrainTask):
+                step = DefaultStep(
+                    task,
+                    placement,
+                    streams,
+                    mutable,
+                    in_loop=self._capacity > 1,
+                    is_old_run=source.is_old_run,
+                )
+            else:
+                step = OwnStep(task, placement)
             inputs = self._open_data(source, input_sample, skip=skip_on_resume)
             make_starter = functools.partial(
                 Starter, step=step, placement=placement, streams=streams, key=key, inputs=inputs

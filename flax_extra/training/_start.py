@@ -32,6 +32,12 @@ class Source(NamedTuple):
     checkpoint: Checkpoint | None = None
     stored: Stored | None = None
 
+    @property
+    def is_old_run(self) -> bool:
+        """Whether an earlier release began the run. Those did not count its examples."""
+        checkpoint = self.checkpoint
+        return checkpoint is not None and checkpoint.step > 0 and checkpoint.n_examples is None
+
     def sharing(self, arrays: RunArrays) -> "Source":
         """Returns this source with the loop's frozen arrays, so that keeping it costs no copy."""
         if not (isinstance(self.target, Mapping) and arrays.frozen.leaves):
@@ -90,7 +96,8 @@ class Starter:
         ):
             target = source.checkpoint.variables
             recorded = recorded_splits(source.checkpoint)
-        self._init = init_for_training(target) if callable(target) else None
+        resumed = None if source.checkpoint is None else source.checkpoint.variables
+        self._init = init_for_training(target, resumed) if callable(target) else None
         self._given: Variables = {} if target is None or callable(target) else target
         self._build = jax.jit(self._initial_arrays, inline=True)  # It keeps the trace for later.
         given = _abstract(self._given)

@@ -153,15 +153,10 @@ def test_predicts_in_evaluation_mode(model):
     assert fold.probabilities[0, 0] > 0.8
 
 
-def test_a_model_that_stays_in_training_mode_is_noticed():
-    def run(layer):
-        model = nn.Sequential([layer, nn.Dense(3)])
+def test_a_batch_norm_that_stays_in_training_mode_is_refused():
+    model = nn.Sequential([nn.BatchNorm(use_running_average=False), nn.Dense(3)])
+    with pytest.raises(ValueError, match=r"'batch_stats'.*`train` argument"):
         cross_validate(Learner(model, n_epochs=1), X, Y, HOLD_OUT)
-
-    with pytest.warns(UserWarning, match="predictions are random.*`train` argument"):
-        run(nn.Dropout(0.5, deterministic=False))
-    with pytest.raises(ValueError, match=r"updates its state.*`train` argument"):
-        run(nn.BatchNorm(use_running_average=False))
 
 
 def test_a_masked_input_is_a_missing_one():

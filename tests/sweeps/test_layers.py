@@ -194,7 +194,7 @@ def test_a_linen_layer(name):
     assert_close(checkpoint.variables, expected)
     if name in MODAL:
         apply, (x, y) = partial(model.apply, train=False), DATA[0]
-        assert_close(evaluated(apply, checkpoint), mse(jax.jit(apply)(expected, x), y))
+        assert_close(evaluated(model.apply, checkpoint), mse(jax.jit(apply)(expected, x), y))
 
 
 @pytest.mark.parametrize("name", NNX)

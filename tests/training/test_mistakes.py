@@ -86,7 +86,7 @@ def test_mistakes_found_before_the_step_compiles(model, options, message, caplog
 
 
 def test_state_that_init_did_not_create_is_not_dropped_silently():
-    with pytest.warns(UserWarning, match="apply creates late/total"):
+    with pytest.raises(ValueError, match="apply creates late/total"):
         next(make_loop(Counting(), DATA))
 
 

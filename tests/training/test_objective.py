@@ -11,7 +11,7 @@ from flax import linen as nn
 from flax import nnx
 
 from flax_extra.evaluation import EvalLoop, EvalTask
-from flax_extra.nnx import Loss, adapt
+from flax_extra.nnx import adapt
 from flax_extra.optimizer import singd
 from flax_extra.training import TrainLoop, TrainTask, objective
 from tests.toys import (
@@ -151,23 +151,6 @@ class Penalised(nn.Module):
         self.sow("losses", "penalty", 100.0)
         self.sow("notes", "inputs", x)
         return nn.Dense(2)(x)
-
-
-class PenalisedNNX(nnx.Module):
-    def __init__(self, rngs):
-        self.linear = nnx.Linear(3, 2, rngs=rngs)
-
-    def __call__(self, x):
-        self.sow(Loss, "penalty", 100.0)
-        return self.linear(x)
-
-
-@pytest.mark.parametrize("model", [nn.Sequential([Penalised()]), adapt(PenalisedNNX)])
-def test_a_wrapper_that_drops_sown_losses_gets_one_warning(model):
-    task = TrainTask(lambda v, x: model.apply(v, x), optax.sgd(0.1), mse, batches(4, 3))
-    with pytest.warns(UserWarning, match="'penalty' into \"losses\".*kwargs") as caught:
-        list(TrainLoop(model.init, task, KEY, devices=1, stdout=False))
-    assert len(caught) == 1
 
 
 def test_sown_losses_are_reported_however_apply_is_wrapped():
