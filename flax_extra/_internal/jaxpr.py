@@ -16,10 +16,12 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from flax_extra._internal.jax_internals import (
+    MISSING,
     JaxprEqn,
     Literal,
     Var,
     current_name_stack,
+    dce_jaxpr,
     jaxprs_in_params,
     new_name_stack,
     user_context,
@@ -214,6 +216,18 @@ def evaluate(
                 results = bind(eqn, *operands)
         values.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in inner.outvars]
+
+
+def run_needed(fn: Callable[..., T], *args: PyTree) -> T:
+    """Calls `fn`, without the operations that its result does not depend on. It compiles nothing."""
+    if MISSING:
+        return jax.jit(fn)(*args)  # type: ignore[no-any-return]
+    jaxpr, rebuild = trace(fn, *args)
+    inner = opened(jaxpr)
+    needed, _ = dce_jaxpr(inner, [True] * len(inner.outvars), instantiate=True)
+    # Unlike `evaluate`, this frees each value after its last use.
+    result: T = rebuild(jax.core.eval_jaxpr(needed, jaxpr.consts, *jax.tree.leaves(args)))
+    return result
 
 
 def _below(by_site: Mapping[Site, T], index: int) -> dict[Site, T]:

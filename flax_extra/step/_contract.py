@@ -31,10 +31,12 @@ class TaskStep(Protocol):
     Attributes:
         max_skips: How many non-finite steps in a row may be skipped, or 0 for the optimizer to say.
         policy: The mixed precision, if any.
+        has_static_loss_scale: Whether the optimizer's state holds a loss scale that never changes.
     """
 
     max_skips: int
     policy: Policy | None
+    has_static_loss_scale: bool
 
     def initial_state(
         self, variables: Variables, inputs: tuple[PyTree, ...] | None, key: jax.Array

@@ -18,6 +18,7 @@ from flax_extra.optimizer import (
     dynamic_loss_scale,
     find_loss_scale,
     is_loss_scaled,
+    is_static_loss_scale,
 )
 from flax_extra.precision import as_policy
 from flax_extra.sharding import Placement
@@ -68,6 +69,7 @@ class DefaultStep:
         else:
             self._optimizer = optax.with_extra_args_support(task.optimizer)
         self.max_skips = task.skip_non_finite
+        self.has_static_loss_scale = is_static_loss_scale(task.optimizer)
         self._master_weights = MasterWeights()
         self._to_conjugate: frozenset[str] = frozenset()
 

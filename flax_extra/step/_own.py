@@ -22,6 +22,7 @@ class OwnStep:
 
     max_skips = 0
     policy: Policy | None = None
+    has_static_loss_scale = False
 
     def __init__(self, task: StepTask, placement: Placement) -> None:
         self._task = task

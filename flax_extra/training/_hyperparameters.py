@@ -4,7 +4,7 @@ A resume restores them with the rest of that state, which would undo a change ma
 So a checkpoint records the script's values, and a resume applies each one that has changed.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -53,7 +53,7 @@ class Hyperparameters:
             found["loss_scale"] = float(state.scale)
         return found
 
-    def values(self, arrays: list[jax.Array]) -> dict[str, object]:
+    def values(self, arrays: Sequence[object]) -> dict[str, object]:
         """Returns an array for each of the `constants` as JSON values."""
         pairs = zip(self.constants, arrays, strict=True)
         return {name: np.asarray(array).tolist() for name, array in pairs}

@@ -178,7 +178,7 @@ class TrainLoop:
                 replays.of,
                 lends_arrays=donate_checkpoints,
             )
-            settings = Settings(task, starter, key)
+            settings = Settings(starter, key)
             arrays = starter.arrays()
             self._checkpoints = Checkpoints(
                 self._runner,

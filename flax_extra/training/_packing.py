@@ -19,6 +19,8 @@ _SMALL_LEAF = 2**10
 # A larger state's step outlasts its dispatch.
 _SMALL_STATE = 2**18
 _FEWEST_LEAVES = 6
+# The time to compile the joining grows faster than the count: 1,200 arrays take a minute.
+_MOST_LEAVES = 64
 
 
 class Packing:
@@ -32,13 +34,14 @@ class Packing:
 
     @classmethod
     def of_small_leaves(cls, shapes: Sequence[jax.ShapeDtypeStruct]) -> Self:
-        """Chooses the small float32 leaves of a small state, if it has enough of them."""
+        """Chooses the small float32 leaves of a small state, if their number makes it pay."""
         small = [
             index
             for index, leaf in enumerate(shapes)
             if leaf.dtype == np.float32 and 0 < leaf.size <= _SMALL_LEAF
         ]
-        pays = len(small) >= _FEWEST_LEAVES and sum(leaf.size for leaf in shapes) <= _SMALL_STATE
+        is_small_state = sum(leaf.size for leaf in shapes) <= _SMALL_STATE
+        pays = is_small_state and _FEWEST_LEAVES <= len(small) <= _MOST_LEAVES
         return cls(shapes, small if pays else ())
 
     def packed(self, leaves: list[PyTree], join: Callable[[list[PyTree]], PyTree]) -> list[PyTree]:

@@ -27,7 +27,8 @@ class CompiledStep(NamedTuple):
 
     Attributes:
         run: `(leaves, clock, frozen, batch) -> (leaves, clock, record)`. It consumes the leaves and
-            the clock. For several steps a dispatch, `batch` is `(batches, how_many)`.
+            the clock. For several steps a dispatch, `batch` is `(batches, how_many)`, in which
+            `None` stands for all.
         columns: What the record holds.
         n_rows: The examples in such a batch.
     """
@@ -43,7 +44,7 @@ class Snapshot(NamedTuple):
     Attributes:
         copy: The state in buffers of its own, or `None` if it is only lent.
         weights_norm: The norm of the trainable parameters.
-        is_sound: For each leaf of the parameters and of the model's state, whether it is.
+        is_sound: Whether the parameters are finite, and the model's state has no NaN.
     """
 
     copy: TrainState | None
@@ -132,10 +133,17 @@ class Program:
         taken: Snapshot = self._snapshots[copy](leaves)
         return taken
 
-    def leaf_name(self, index: int) -> str:
-        """Names the leaf at `index` of a snapshot's `is_sound`."""
-        params, model_state, _ = self._template.shapes.state
-        return [*by_name({"params": params}), *by_name(model_state)][index]
+    def unsound_leaf(self, leaves: Leaves) -> str | None:
+        """Names a parameter that is not finite, or else a part of the model's state that is NaN."""
+        params, model_state, _ = self.state_of(leaves)
+        with jax.set_mesh(None):  # A mesh in scope refuses the arrays of any other.
+            for name, leaf in by_name({"params": params}).items():
+                if not all_finite(leaf):
+                    return name
+            for name, leaf in by_name(model_state).items():
+                if not _has_no_nan(leaf):
+                    return name
+        return None
 
     def _tree_of(self, flat: list[PyTree]) -> TrainState:
         state: TrainState = jax.tree.unflatten(self._structure, flat)
@@ -169,7 +177,7 @@ class Program:
         return leaves, clock + tick, as_record(scores, is_finite)
 
     def _train_steps(
-        self, leaves: Leaves, clock: jax.Array, frozen: Leaves, work: tuple[Batch, jax.Array]
+        self, leaves: Leaves, clock: jax.Array, frozen: Leaves, work: tuple[Batch, jax.Array | None]
     ) -> tuple[Leaves, jax.Array, jax.Array]:
         batches, how_many = work
 
@@ -183,20 +191,21 @@ class Program:
             )
             return self._train_step(leaves, clock, frozen, jax.tree.map(take, batches))
 
-        def body(carry: PyTree) -> PyTree:
-            index, leaves, clock, records = carry
-            leaves, clock, record = train_step(leaves, clock, index)
+        def body(index: jax.Array, carry: PyTree) -> PyTree:
+            leaves, clock, records = carry
+            leaves, clock, record = train_step(leaves, clock, index.astype(jnp.int32))
             records = jax.lax.dynamic_update_slice_in_dim(
                 records, record, index, 0, allow_negative_indices=False
             )
-            return index + 1, leaves, clock, records
+            return leaves, clock, records
 
-        first = jnp.zeros_like(how_many)
+        first = jnp.zeros((), jnp.int32)
         record = jax.eval_shape(train_step, leaves, clock, first)[2]
         records = jnp.zeros((self._capacity, record.shape[1]), record.dtype)
-        # The count is an argument, so a short dispatch ahead of a checkpoint compiles nothing.
-        start = first, leaves, clock, records
-        _, leaves, clock, records = jax.lax.while_loop(lambda c: c[0] < how_many, body, start)
+        start = (leaves, clock, records)
+        # As an argument, the count lets short dispatches of any length share one program.
+        n_steps = np.int32(self._capacity) if how_many is None else how_many
+        leaves, clock, records = jax.lax.fori_loop(np.int32(0), n_steps, body, start)
         return leaves, clock, records
 
     def _whole_params(self, frozen: Leaves, trainable: Params) -> Params:
@@ -207,11 +216,17 @@ class Program:
 
     def _snapshot(self, copy: bool, leaves: Leaves) -> Snapshot:
         state = self._tree_of(self._packing.unpacked(leaves))
-        # A model's state may hold infinities on purpose, such as a running minimum.
-        is_sound = [all_finite(leaf) for leaf in jax.tree.leaves(state.params)]
-        is_sound += [(leaf == leaf).all() for leaf in jax.tree.leaves(state.model_state)]
+        sharded = self._placement.may_split_weights
+        checks = [all_finite(state.params, sharded=sharded)]
+        checks += map(_has_no_nan, jax.tree.leaves(state.model_state))
         copies = jax.tree.map(lambda leaf: leaf.copy(), state) if copy else None
-        return Snapshot(copies, global_norm(state.params), jnp.array(is_sound, bool))
+        norm = global_norm(state.params, sharded=sharded)
+        return Snapshot(copies, norm, jnp.array(checks).all())
+
+
+def _has_no_nan(leaf: jax.Array) -> jax.Array:
+    """A model's state may hold infinities on purpose, such as a running minimum."""
+    return (leaf == leaf).all()
 
 
 def _joined(leaves: Leaves) -> jax.Array:

@@ -130,8 +130,11 @@ class Runner:
         for shapes, alike in itertools.groupby(work, key=lambda fetched: shapes_of(fetched.batch)):
             batches, epochs = zip(*alike, strict=True)
             stacked = self._stacked(batches)
-            if (step := self._steps.get(shapes)) is None:
-                step = self._steps[shapes] = self._compiled(batches[0], stacked)
+            kind = (shapes, stacked[1] is None)
+            step = self._steps.get(kind)
+            if step is None:
+                step = self._compiled(batches[0], stacked)
+                self._steps[kind] = step
             self._leaves, self._clock, record = step.run(
                 self._leaves, self._clock, self._frozen_leaves, stacked
             )
@@ -152,8 +155,7 @@ class Runner:
 
     def unsound_leaf(self) -> str | None:
         """Names a parameter that is not finite, or else a part of the model's state that is NaN."""
-        is_sound = np.asarray(self._program.snapshot(self._leaves, copy=False).is_sound)
-        return None if is_sound.all() else self._program.leaf_name(int(is_sound.argmin()))
+        return self._program.unsound_leaf(self._leaves)
 
     def trace(self, batch: Batch) -> jax.stages.Traced:
         """Returns the traced step for batches like this one."""
@@ -168,8 +170,8 @@ class Runner:
     def snapshot(self, *, copy: bool) -> tuple[RunArrays, float]:
         """Returns the arrays, or a copy of them, and the norm of the weights."""
         snapshot = jax.block_until_ready(self._program.snapshot(self._leaves, copy=copy))
-        if not (is_sound := np.asarray(snapshot.is_sound)).all():
-            name = self._program.leaf_name(int(is_sound.argmin()))
+        if not snapshot.is_sound:
+            name = self.unsound_leaf()
             suspects = range(min(self.interval_start + 1, self.step), self.step + 1)
             description = f"{name} is non-finite at step {self.step}"
             del snapshot  # The error's traceback would keep the copies.
@@ -186,8 +188,8 @@ class Runner:
         args = self._leaves, self._clock, self._frozen_leaves, work
         return self._program.compiled(batch.n_rows, *args)
 
-    def _stacked(self, batches: tuple[Batch, ...]) -> tuple[Batch, jax.typing.ArrayLike]:
-        """Stacks batches, repeating the last so that every stack has the same shape."""
+    def _stacked(self, batches: tuple[Batch, ...]) -> tuple[Batch, jax.typing.ArrayLike | None]:
+        """Returns a stack of batches, filled up with the last, and how many of them count."""
 
         def stack(*leaves: PyTree) -> PyTree:
             padded = [*leaves, *leaves[-1:] * (self._capacity - len(leaves))]
@@ -196,8 +198,11 @@ class Runner:
             with jax.set_mesh(None):  # A mesh in scope refuses the arrays of any other.
                 return jnp.stack(padded)
 
-        how_many = self._placement.put_scalar(np.int32(len(batches)))
-        return self._placement.put_batch(jax.tree.map(stack, *batches), axis=1), how_many
+        stacked = self._placement.put_batch(jax.tree.map(stack, *batches), axis=1)
+        # An accelerator's host waits at each turn of a loop whose length is not a constant.
+        if len(batches) == self._capacity and not self._placement.is_cpu:
+            return stacked, None
+        return stacked, self._placement.put_scalar(np.int32(len(batches)))
 
     def _keep_up(self) -> None:
         self._unread += self._in_flight.finished()

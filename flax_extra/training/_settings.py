@@ -5,9 +5,6 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from flax_extra.optimizer import is_static_loss_scale
-from flax_extra.step import StepTask, TrainTask
-from flax_extra.training._hyperparameters import Hyperparameters
 from flax_extra.training._loop_state import LoopState
 from flax_extra.training._start import Source, Starter
 from flax_extra.training._template import RunArrays
@@ -21,14 +18,9 @@ class Settings:
         loop_state: The script's settings, as each checkpoint records them.
     """
 
-    def __init__(self, task: TrainTask | StepTask, starter: Starter, key: jax.Array) -> None:
-        is_static = isinstance(task, TrainTask) and is_static_loss_scale(task.optimizer)
-        shapes = starter.template.shapes.state.optimizer_state
-        self.hyperparameters = Hyperparameters(shapes, has_static_scale=is_static)
-        indices = list(self.hyperparameters.constants.values())
-        values = self.hyperparameters.values(
-            starter.fresh_optimizer_leaves(indices) if indices else []
-        )
+    def __init__(self, starter: Starter, key: jax.Array) -> None:
+        self.hyperparameters = starter.hyperparameters
+        values = self.hyperparameters.values(list(starter.hyperparameter_values.values()))
         bits = np.asarray(jax.random.key_data(key)).tolist()
         self.loop_state = LoopState(bits, values, splits=starter.splits or None)
 

@@ -1,22 +1,32 @@
 """Builds the arrays that a loop starts from: fresh ones, or stored ones that fit the task."""
 
+import functools
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 
+from flax_extra._internal import jaxpr
 from flax_extra._internal.annotations import PendingPartitioned, asking_for_annotations, unboxed
 from flax_extra._internal.trees import with_leaves
 from flax_extra.checkpoint import Reader, Stored, find_stored
 from flax_extra.precision import allowing_fused_attention
 from flax_extra.random import into_collection
 from flax_extra.sharding import Placement, Splits, recorded_splits
-from flax_extra.state import Checkpoint
+from flax_extra.state import Checkpoint, TrainState
 from flax_extra.step import Streams, TaskStep, explained, init_for_training, strongly_typed
+from flax_extra.training._hyperparameters import Hyperparameters
 from flax_extra.training._template import RunArrays, Template
 from flax_extra.typing import Init, PyTree, Variables
+
+T = TypeVar("T")
+
+# From these counts on, running `init` an operation at a time beats compiling it.
+_MANY_ARRAYS = 48
+_ARRAYS_OF_A_SHAPE = 8
 
 
 class Source(NamedTuple):
@@ -116,15 +126,25 @@ class Starter:
         """Returns the arrays for the first step, in buffers that it may consume."""
         _, checkpoint, stored = self._source
         if checkpoint is None:
-            return self._fresh()
+            return self.template.with_optimizer_leaves(self._fresh(), self.hyperparameter_values)
         if stored is None:
             return self.template.adopted(checkpoint, self._placement.put_copy)
         # What is read from storage is in buffers of its own already.
         restored = stored.restore(self.template.to_fit(checkpoint))
         return self.template.adopted(restored, self._placement.put)
 
-    def fresh_optimizer_leaves(self, indices: list[int]) -> list[jax.Array]:
-        """Returns some leaves of a fresh optimizer state, without building the others."""
+    @functools.cached_property
+    def hyperparameters(self) -> Hyperparameters:
+        """Those that live in the optimizer's state."""
+        shapes = self.template.shapes.state.optimizer_state
+        return Hyperparameters(shapes, has_static_scale=self._step.has_static_loss_scale)
+
+    @functools.cached_property
+    def hyperparameter_values(self) -> dict[int, object]:
+        """What the script gives each constant hyperparameter, by its index among the leaves."""
+        indices = list(self.hyperparameters.constants.values())
+        if not indices:
+            return {}
 
         def pick(key: jax.Array) -> list[jax.Array]:
             shapes = self.template.shapes.variables
@@ -132,32 +152,59 @@ class Starter:
             state, _ = self._step.initial_state(zeros, None, key)
             return [jax.tree.leaves(state.optimizer_state)[index] for index in indices]
 
-        leaves: list[jax.Array] = self._run(pick, self._placement.replicated, self._key)
-        return leaves
+        with self._placement.scope():
+            values = jaxpr.run_needed(pick, self._key)
+        return {index: np.asarray(value) for index, value in zip(indices, values, strict=True)}
 
     def _fresh(self) -> RunArrays:
-        shardings = self.template.shardings
-        if self._init is not None:
-            arrays: RunArrays = self._run(
-                lambda key, inputs: self._build({}, key, inputs), shardings, self._key, self._inputs
-            )
-            return arrays
+        if self._init is None:
+            return self._of_given_variables()
 
+        def initial_arrays(key: jax.Array, inputs: tuple[PyTree, ...] | None) -> RunArrays:
+            arrays: RunArrays = self._build({}, key, inputs)
+            return arrays._replace(state=self._blanked(arrays.state))
+
+        shardings = self.template.shardings
+        if not self._is_quicker_uncompiled():
+            return self._run(initial_arrays, shardings, self._key, self._inputs)
+        with self._placement.scope():
+            arrays = jaxpr.run_needed(initial_arrays, self._key, self._inputs)
+        return self._placement.put(arrays, shardings)
+
+    def _of_given_variables(self) -> RunArrays:
         def optimizer_state(variables: Variables, key: jax.Array) -> PyTree:
             state, _ = self._step.initial_state(variables, None, key)
-            return jax.tree.map(_own_copy, state.optimizer_state)
+            return jax.tree.map(_own_copy, self._blanked(state).optimizer_state)
 
-        state, frozen = placed = self.template.placed(self._given, None, self._placement.put_copy)
-        wanted = shardings.state.optimizer_state
+        placed = self.template.placed(self._given, None, self._placement.put_copy)
+        wanted = self.template.shardings.state.optimizer_state
         built = self._run(optimizer_state, wanted, placed.variables, self._key)
-        return RunArrays(state._replace(optimizer_state=built), frozen)
+        return placed._replace(state=placed.state._replace(optimizer_state=built))
 
-    def _run(self, function: Callable[..., PyTree], shardings: PyTree, *args: PyTree) -> PyTree:
-        def initialise(*args: PyTree) -> PyTree:
-            return function(*args)
+    def _blanked(self, state: TrainState) -> TrainState:
+        """Leaves the hyperparameters out of a program, which the runs of a sweep then share."""
+        leaves, structure = jax.tree.flatten(state.optimizer_state)
+        for index in self.hyperparameters.constants.values():
+            leaves[index] = jnp.zeros_like(leaves[index])
+        return state._replace(optimizer_state=structure.unflatten(leaves))
+
+    def _is_quicker_uncompiled(self) -> bool:
+        """Whether the model repeats its layers, and each device holds all of them.
+
+        One program has an initialiser's code for each array. Run alone, it compiles once a shape.
+        """
+        if self._placement.may_split_weights or jax.process_count() > 1:
+            return False
+        shapes = [leaf.shape for leaf in jax.tree.leaves(self.template.shapes.variables)]
+        return len(shapes) >= max(_MANY_ARRAYS, _ARRAYS_OF_A_SHAPE * len(set(shapes)))
+
+    def _run(self, function: Callable[..., T], shardings: PyTree, *args: PyTree) -> T:
+        def initialise(*args: PyTree) -> T:
+            return jaxpr.run_needed(function, *args)  # So no blanked value is in the text.
 
         jitted = jax.jit(initialise, out_shardings=shardings, keep_unused=True)
-        return self._placement.compiled(jitted, *args)(*args)
+        result: T = self._placement.compiled(jitted, *args)(*args)
+        return result
 
     def _initial_arrays(
         self, variables: Variables, key: jax.Array, inputs: tuple[PyTree, ...] | None
