@@ -194,7 +194,7 @@ class Encoder:
         fractions = np.arange(math.prod(shape)).reshape(shape) * 0.618 % 1
         if np.dtype(self.dtype).kind == "f":
             return (magnitude * (4 * fractions - 2)).astype(self.dtype)
-        return (magnitude * fractions).round().astype(self.dtype)
+        return np.asarray(np.round(magnitude * fractions), self.dtype)
 
     @classmethod
     def from_dict(cls, fields: PyTree) -> Self:

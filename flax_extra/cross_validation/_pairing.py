@@ -131,7 +131,8 @@ def _shapes_by_trial(function: _Function, given: _Shapes, dtype: np.dtype[np.gen
             scores = np.array([jax.tree.leaves(matched), jax.tree.leaves(reversed_)], float)
         except (*_SHAPE_ERRORS, ArithmeticError):
             return None
-        return ~np.isclose(scores[0], scores[1], rtol=1e-4, equal_nan=True)
+        is_same: NumpyArray = np.isclose(scores[0], scores[1], rtol=1e-4, equal_nan=True)
+        return ~is_same
 
     as_given = sees_order(given)
     if as_given is None or as_given.all():

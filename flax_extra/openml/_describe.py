@@ -102,7 +102,7 @@ def _parts(value: object) -> tuple[str, Iterable[tuple[str, object]]] | None:
     if inspect.isbuiltin(value):
         return value.__name__, [("self", value.__self__)]
     if isinstance(value, ModuleType | np.ufunc | jnp.ufunc):
-        return value.__name__, []
+        return value.__name__, []  # type: ignore[union-attr, unused-ignore]
     # The reprs of this library are short, and leave out what tells two of its objects apart.
     if type(value).__module__.startswith("flax_extra.") or repr(value) == object.__repr__(value):
         return type(value).__name__, _attributes(value).items()

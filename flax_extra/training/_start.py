@@ -186,7 +186,7 @@ class Starter:
         leaves, structure = jax.tree.flatten(state.optimizer_state)
         for index in self.hyperparameters.constants.values():
             leaves[index] = jnp.zeros_like(leaves[index])
-        return state._replace(optimizer_state=structure.unflatten(leaves))
+        return state._replace(optimizer_state=jax.tree.unflatten(structure, leaves))
 
     def _is_quicker_uncompiled(self) -> bool:
         """Whether the model repeats its layers, and each device holds all of them.
