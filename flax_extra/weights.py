@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from flax_extra._internal.checks import floating_dtype, optional_import
 from flax_extra._internal.files import local_folder, replacing, write_whole
+from flax_extra._internal.hub import ModelFiles
 from flax_extra._internal.trees import by_name, leaves, path_name, to_host
 from flax_extra._runtime.processes import on_first
 from flax_extra.typing import PyTree
@@ -38,9 +39,34 @@ _DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
+_MODEL_FILE = "model.safetensors"
 _INDEX_SUFFIX = ".index.json"
 # What marks one shard of several, as in model-00001-of-00002.safetensors.
 _SHARD_NUMBER = re.compile(r"-\d+-of-0*(?!1\.)[1-9]\d*(?=\.)")
+
+
+class StoredTensor(NamedTuple):
+    """A tensor of a safetensors file, which has not been read yet."""
+
+    file: Path
+    name: str
+    shape: tuple[int, ...]
+    kind: str
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self.kind not in _DTYPES:
+            raise ValueError(
+                f"{self.name} in {self.file} has the type {self.kind}, which cannot be read: use a "
+                "bfloat16 or float32 copy of the weights, or drop it with rename="
+            )
+        return np.dtype(_DTYPES[self.kind])
+
+    def read(self) -> Tensor:
+        dtype = self.dtype
+        # The pages that were read count as the process's memory for as long as the file is open.
+        with _opened(self.file) as opened:
+            return np.asarray(opened.get_tensor(self.name), dtype)
 
 
 def save_weights(
@@ -64,7 +90,7 @@ def save_weights(
         name = path_name(keys)
         if name in tensors:
             raise ValueError(f"tree has two arrays whose path is {name}: rename one of them")
-        tensors[name] = _storable(name, leaf, target)
+        tensors[name] = stored_as(name, leaf, target)
     if not tensors or "" in tensors:
         found = "a bare array" if tensors else repr(tree)
         raise ValueError(f"tree must hold named arrays, such as {{'w': w}}, but got {found}")
@@ -107,7 +133,24 @@ def load_weights(
     return jax.tree.unflatten(jax.tree.structure(like), fitted)
 
 
-def mismatches(found: Mapping[str, Tensor], wanted: Mapping[str, jax.Array]) -> str:
+def model_tensors(files: ModelFiles) -> list[StoredTensor]:
+    """Lists a pretrained model's tensors. On the hub, this downloads them."""
+    file = files.find(_MODEL_FILE)
+    if file is not None:
+        _check_not_superseded(file)
+        return list(_stored_tensors(file))
+    if files.folder is not None:
+        return list(_stored_tensors(files.folder))
+    # Where there is no index either, it is the single file whose absence is explained.
+    index = files.find(_MODEL_FILE + _INDEX_SUFFIX)
+    if index is None:
+        return list(_stored_tensors(files.get(_MODEL_FILE)))
+    for shard in _read_index(index):
+        files.get(shard.name)
+    return list(_stored_tensors(index))
+
+
+def mismatches(found: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
     """Lists every missing, unexpected and misshapen tensor. It is empty if there are none."""
     kinds = {
         "missing": [name for name in wanted if name not in found],
@@ -121,7 +164,7 @@ def mismatches(found: Mapping[str, Tensor], wanted: Mapping[str, jax.Array]) -> 
     return "; ".join(f"{kind}: {', '.join(names)}" for kind, names in kinds.items() if names)
 
 
-def read_index(index: Path) -> dict[Path, list[str]]:
+def _read_index(index: Path) -> dict[Path, list[str]]:
     """Returns the shards that an index lists, each with the names of its tensors."""
     shards: dict[Path, list[str]] = {}
     try:
@@ -134,7 +177,7 @@ def read_index(index: Path) -> dict[Path, list[str]]:
     return shards
 
 
-def check_not_superseded(file: Path) -> None:
+def _check_not_superseded(file: Path) -> None:
     """Raises if other weights were saved as shards, under the name of `file`, after it.
 
     transformers leaves the file there, and goes on reading it. Copying a folder changes its files'
@@ -145,7 +188,11 @@ def check_not_superseded(file: Path) -> None:
     def is_newer(other: Path) -> bool:
         return other.is_file() and other.stat().st_mtime_ns > file.stat().st_mtime_ns
 
-    if is_newer(index) and all(map(is_newer, read_index(index))) and not _same_tensors(file, index):
+    if (
+        is_newer(index)
+        and all(map(is_newer, _read_index(index)))
+        and not _same_tensors(file, index)
+    ):
         raise ValueError(
             f"{file.parent} holds several sets of weights: {file.name}, and other ones in the "
             f"shards of {index.name}, which look newer. Move {file.name} away to use the shards, "
@@ -173,7 +220,8 @@ def _safetensors(module: str = "safetensors") -> ModuleType:
     return optional_import(module, needed_for="reading or writing weights")
 
 
-def _storable(name: str, leaf: jax.Array, dtype: DTypeLike | None) -> Tensor:
+def stored_as(name: str, leaf: ArrayLike, dtype: DTypeLike | None) -> Tensor:
+    """Returns an array as a file holds it, in `dtype` if it is of floating point."""
     if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         raise ValueError(f"{name} is a random key: leave it out, or pass its key_data")
     # The safetensors package writes an array's memory as it lies, whatever its strides.
@@ -214,9 +262,7 @@ def _write(file: Path, tensors: Mapping[str, Tensor]) -> None:
         raise OSError(f"{file} could not be written: {error}") from error
 
 
-def _read(source: Path, rename: Rename | None) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    stored_as: dict[str, str] = {}
+def _stored_tensors(source: Path) -> Iterator[StoredTensor]:
     for file, listed in _files(source).items():
         with _opened(file) as opened:
             names = opened.keys()
@@ -225,21 +271,24 @@ def _read(source: Path, rename: Rename | None) -> dict[str, Tensor]:
                     f"{file} lacks {', '.join(absent)}, which its index lists: download it again"
                 )
             for name in names:
-                if (target := _target(name, rename)) is None:
-                    continue
-                path, transform = target
-                if path in tensors:
-                    raise ValueError(
-                        f"{source} gives {path} twice, from {stored_as[path]} and {name}: "
-                        "make rename return another path, or None, for one of them"
-                    )
-                if (kind := opened.get_slice(name).get_dtype()) not in _DTYPES:
-                    raise ValueError(
-                        f"{name} in {file} has the type {kind}, which cannot be read: use a "
-                        "bfloat16 or float32 copy of the weights, or drop it with rename="
-                    )
-                tensors[path] = np.asarray(transform(opened.get_tensor(name)))
-                stored_as[path] = name
+                header = opened.get_slice(name)
+                yield StoredTensor(file, name, tuple(header.get_shape()), header.get_dtype())
+
+
+def _read(source: Path, rename: Rename | None) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    names: dict[str, str] = {}
+    for stored in list(_stored_tensors(source)):
+        if (target := _target(stored.name, rename)) is None:
+            continue
+        path, transform = target
+        if path in tensors:
+            raise ValueError(
+                f"{source} gives {path} twice, from {names[path]} and {stored.name}: "
+                "make rename return another path, or None, for one of them"
+            )
+        tensors[path] = np.asarray(transform(stored.read()))
+        names[path] = stored.name
     return tensors
 
 
@@ -287,8 +336,8 @@ def _weights_in(folder: Path) -> Path:
     for index in sorted(folder.glob(f"[!.]*.safetensors{_INDEX_SUFFIX}")):
         # As in transformers, a file takes the place of the shards of its own name.
         file = index.with_name(index.name.removesuffix(_INDEX_SUFFIX))
-        if file in files and file not in read_index(index):
-            check_not_superseded(file)
+        if file in files and file not in _read_index(index):
+            _check_not_superseded(file)
         else:
             indexes.append(index)
 
@@ -313,7 +362,7 @@ def _contradicts(file: Path, index: Path) -> bool:
 
     An adapter beside its base does not, since its tensors have other names.
     """
-    shards = read_index(index)
+    shards = _read_index(index)
     if file in shards:
         return False
     with _opened(file) as opened:
@@ -330,7 +379,7 @@ def _same_tensors(file: Path, index: Path) -> bool:
 
 
 def _shards(index: Path) -> dict[Path, list[str]]:
-    shards = read_index(index)
+    shards = _read_index(index)
     if absent := sorted(shard.name for shard in shards if not shard.is_file()):
         raise FileNotFoundError(
             f"{index.parent} lacks {', '.join(absent)}, which its index lists: download all shards"

@@ -23,7 +23,7 @@ from flax_extra.cli._demo_tokenizer import Tokenizer
 from flax_extra.data import ArrayData
 from flax_extra.evaluation import EvalLoop, EvalTask
 from flax_extra.metrics import cross_entropy
-from flax_extra.model import GPT2, load_gpt2
+from flax_extra.model import GPT2, Llama, load_gpt2
 from flax_extra.optimizer import auto_singd, average_weights
 from flax_extra.precision import cast
 from flax_extra.report import LivePlot, Throughput
@@ -148,7 +148,9 @@ def _checksum(variables: Variables, train: Examples) -> int:
     return checksum
 
 
-def _sample(model: GPT2, variables: Variables, tokenizer: Tokenizer, held_out: Examples) -> str:
+def _sample(
+    model: Llama | GPT2, variables: Variables, tokenizer: Tokenizer, held_out: Examples
+) -> str:
     """Continues the start of the held-out text."""
     prompt = held_out.inputs[:1, : min(_PROMPT_LENGTH, model.max_length // 2)]
     n_tokens = min(_SAMPLE_LENGTH, model.max_length - prompt.size)

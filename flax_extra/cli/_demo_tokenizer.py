@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flax_extra._internal.checks import optional_import
-from flax_extra.model import model_file
+from flax_extra._internal.hub import ModelFiles
 
 # Encoding takes about a hundred times the memory of the text, so a long one goes in pieces.
 _PIECE_LENGTH = 2**20
@@ -17,7 +17,7 @@ class Tokenizer:
 
     def __init__(self, name_or_folder: str, vocab_size: int) -> None:
         tokenizers = optional_import("tokenizers", needed_for="demo finetune")
-        self._file = model_file(name_or_folder, "tokenizer.json")
+        self._file = ModelFiles(name_or_folder).get("tokenizer.json")
         self._vocab_size = vocab_size
         try:
             settings = json.loads(self._file.read_bytes()) | {"truncation": None, "padding": None}

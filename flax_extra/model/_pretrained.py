@@ -1,136 +1,194 @@
-"""Loads a pretrained GPT-2 from a folder or from the Hugging Face hub."""
+"""Loads a pretrained language model, a tensor at a time."""
 
 import os
 import re
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
-from flax_extra._internal.checks import optional_import, whole_number
+from flax_extra._internal.hub import ModelFiles
 from flax_extra._internal.trees import by_name, with_leaves
+from flax_extra.model._config import CONFIG_FILE, GENERATION_FILE, Source, read_json
+from flax_extra.model._decoder import Decoder, check_adapters
+from flax_extra.model._format import HEAD, STACK, layer_paths
 from flax_extra.model._gpt2 import GPT2
-from flax_extra.model._gpt2_config import CONFIG_FILE, GENERATION_FILE, read_config
-from flax_extra.model._gpt2_format import WEIGHTS_FILE, original_name, regroup_qkv
-from flax_extra.typing import Variables
-from flax_extra.weights import check_not_superseded, load_weights, mismatches, read_index
+from flax_extra.model._llama import Llama
+from flax_extra.model._merging import base_paths
+from flax_extra.model._quantization import SCALE_SUFFIX, Quantization, quantized
+from flax_extra.sharding import Placement
+from flax_extra.typing import Devices, Strategy, Variables
+from flax_extra.weights import StoredTensor, mismatches, model_tensors
 
-_HEAD, _EMBEDDING = "lm_head.weight", "transformer.wte.weight"
+_MODELS: dict[str, type[Llama] | type[GPT2]] = {
+    **dict.fromkeys(Llama._format.model_types, Llama),
+    **dict.fromkeys(GPT2._format.model_types, GPT2),
+}
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
+_MAX_LISTED = 2000  # Characters of an error, for the tensors that do not fit.
+
+
+def load_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    lora_rank: int = 0,
+    lora_alpha: float | None = None,
+    quantize: Quantization | None = None,
+    devices: Devices = None,
+    strategy: Strategy = "jit",
+) -> tuple[Llama | GPT2, Variables]:
+    """Loads a model of the Llama family, or a GPT-2, as transformers or `export` saved it.
+
+    Args:
+        name_or_folder: A folder with a `config.json` and safetensors weights, or a model's name on
+            the Hugging Face hub, which is downloaded once. None of its code is run.
+        revision: A branch, a tag or a commit on the hub.
+        lora_rank: The rank of new LoRA adapters, or 0 for none. They are the same on every call.
+        lora_alpha: An adapter is scaled by this over its rank. By default it is the rank.
+        quantize: `"int8"` or `"nf4"` stores the kernels so, and the token embedding and the output
+            layer as int8. Only the adapters should then be trained.
+        devices: As for `TrainLoop`; by default the mesh in scope, if there is one. Each array goes
+            to its shards as soon as it is read, so the host never holds the whole model.
+        strategy: As for `TrainLoop`. `"fsdp"` also splits the arrays along the batch's axis.
+
+    Returns:
+        The model, with dropout off, and its variables. The base keeps its stored type, and adapters
+        are float32. With no devices, mesh or strategy they are NumPy arrays.
+    """
+    check_adapters(lora_rank, lora_alpha, quantize)
+    is_placed = devices is not None or strategy != "jit" or not jax.sharding.get_mesh().empty
+    placement = Placement(devices, strategy, "batch") if is_placed else None
+    files = ModelFiles(name_or_folder, revision)
+    model = _model(files).clone(lora_rank=lora_rank, lora_alpha=lora_alpha, quantize=quantize)
+    with jax.set_mesh(None):
+        tensors = _tensors(model, files)
+        variables = {"params": model._param_shapes()}
+
+    shardings = {}
+    if placement is not None:
+        shardings = by_name(placement.variable_shardings(variables, {}, {})["params"])
+    arrays = {}
+    for path, array in _arrays(model, by_name(variables["params"]), tensors):
+        arrays[path] = array if placement is None else placement.put(array, shardings[path])
+    return model, {"params": with_leaves(variables["params"], arrays)}
 
 
 def load_gpt2(
     name_or_folder: str | os.PathLike[str], *, lora_rank: int = 0
-) -> tuple[GPT2, Variables]:
-    """Loads a GPT-2 that was saved by Hugging Face's transformers, or by `GPT2.export`.
+) -> tuple[Llama | GPT2, Variables]:
+    """`load_pretrained` by its earlier name. It gives NumPy arrays, even with a mesh in scope."""
+    with jax.set_mesh(None):
+        return load_pretrained(name_or_folder, lora_rank=lora_rank)
 
-    Args:
-        name_or_folder: A folder with a `config.json` and safetensors weights, or a model's name on
-            the Hugging Face hub, such as `"distilbert/distilgpt2"`, which is downloaded once.
-        lora_rank: The rank of new LoRA adapters, or 0 for none. They are the same on every call.
 
-    Returns:
-        The model, with dropout off, and its variables as NumPy arrays in their stored types.
-    """
-    whole_number("lora_rank", lora_rank, minimum=0)
-    config_file = model_file(name_or_folder, CONFIG_FILE)
-    config = read_config(config_file, _generation_file(name_or_folder), name_or_folder)
-    model = GPT2(**config, lora_rank=lora_rank)
-    variables = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 1), np.int32))
-    shapes = by_name(variables["params"])
-    names = {path: original_name(path) for path in shapes if "lora_" not in path}
-
-    tensors = load_weights(_weights_path(name_or_folder), rename=_standard_name)
-    head = tensors.pop(_HEAD, None)
-    if head is not None and not np.array_equal(head, tensors.setdefault(_EMBEDDING, head)):
+def _model(files: ModelFiles) -> Llama | GPT2:
+    config = read_json(files.get(CONFIG_FILE))
+    kind = config.get("model_type")
+    if not isinstance(kind, str) or kind not in _MODELS:
         raise ValueError(
-            f"{name_or_folder} has an {_HEAD} that differs from {_EMBEDDING}, but GPT2 ties them: "
-            "choose a standard GPT-2, such as distilbert/distilgpt2"
+            f"the {CONFIG_FILE} of {files} has the unknown model_type {kind!r}: choose a model "
+            f"whose architecture is one of {', '.join(_MODELS)}"
         )
-    if problems := mismatches(tensors, {name: shapes[path] for path, name in names.items()}):
+    generation_file = files.find(GENERATION_FILE)
+    found = {name: files.find(name) for name in _TOKENIZER_FILES}
+    source = Source(
+        config,
+        generation=None if generation_file is None else read_json(generation_file),
+        tokenizer_files={name: file.read_bytes() for name, file in found.items() if file},
+        hub_name=files.hub_name,
+        revision=files.revision,
+    )
+    model_class = _MODELS[kind]
+    try:
+        return model_class(**source.arguments(model_class._format), source=source)
+    except ValueError as error:
         raise ValueError(
-            f"the weights of {name_or_folder} do not fit its {CONFIG_FILE}: {problems}. "
-            "Use the two files of one GPT-2 language model"
+            f"the {CONFIG_FILE} of {files} describes no {model_class.__name__}: {error}. "
+            "Choose another model, or download this one again if the file is damaged"
+        ) from None
+
+
+def _tensors(model: Decoder, files: ModelFiles) -> dict[str, StoredTensor]:
+    """Finds the stored tensors, and checks their names and shapes before any is loaded."""
+    format = model._format
+    tensors: dict[str, StoredTensor] = {}
+    for tensor in model_tensors(files):
+        if not re.search(format.buffers, tensor.name):
+            # A model that was saved without its output layer has no prefix.
+            name = f"{format.prefix}.{tensor.name.removeprefix(format.prefix + '.')}"
+            name = HEAD if tensor.name == HEAD else name
+            if tensors.setdefault(name, tensor) is not tensor:
+                raise ValueError(f"{files} stores {name} twice: download it again")
+
+    wanted: dict[str, jax.ShapeDtypeStruct] = {}
+    plain = model.clone(lora_rank=0, quantize=None)
+    for path, leaf in by_name(plain._param_shapes()).items():
+        shape = leaf.shape[1:] if path.startswith(STACK) else leaf.shape
+        stored = jax.ShapeDtypeStruct(shape[::-1] if format.is_transposed(path) else shape, float)
+        wanted |= {format.tensor_name(part): stored for part in layer_paths(path, model.n_layers)}
+
+    if HEAD in tensors and HEAD not in wanted:
+        head = tensors.pop(HEAD)
+        name = format.tensor_name("tokens/embedding")
+        if not np.array_equal(head.read(), tensors.setdefault(name, head).read()):
+            raise ValueError(
+                f"{files} has an {HEAD} that differs from {name}, but its {CONFIG_FILE} ties "
+                "them: set tie_word_embeddings to false there, or choose another model"
+            )
+    if problems := mismatches(tensors, wanted):
+        raise ValueError(
+            f"the weights of {files} do not fit its {CONFIG_FILE}: {problems[:_MAX_LISTED]}. "
+            "Use the two files of one causal language model"
         )
-    tensors = regroup_qkv(tensors, (3, model.n_heads))
-    arrays = {path: tensors[name] for path, name in names.items()}
+    for name, tensor in tensors.items():
+        if not jnp.issubdtype(tensor.dtype, jnp.floating):
+            raise ValueError(
+                f"{files} stores {name} as {tensor.dtype}: choose a model that is not quantized "
+                "already, and pass quantize="
+            )
+    return tensors
+
+
+def _arrays(
+    model: Decoder, shapes: Mapping[str, jax.Array], tensors: Mapping[str, StoredTensor]
+) -> Iterator[tuple[str, NDArray[Any]]]:
+    """Yields each parameter with its path."""
+    for path in base_paths(shapes):
+        parts = layer_paths(path, model.n_layers)
+        layers = [tensors[model._format.tensor_name(part)] for part in parts]
+        dtype = jnp.result_type(*(tensor.dtype for tensor in layers))
+        leaf = shapes[path]
+        scale = shapes.get(path + SCALE_SUFFIX)
+        # Here an array that is not stacked is a stack of one.
+        layer_shape = leaf.shape[1:] if path.startswith(STACK) else leaf.shape
+        values = np.empty((len(layers), *layer_shape), dtype if scale is None else leaf.dtype)
+        scales = []
+        for index, tensor in enumerate(layers):
+            array = model._format.to_ours(path, tensor.read(), model.n_heads)
+            if scale is not None:
+                array, layer_scales = quantized(array, leaf.dtype, scale.shape[-2:])
+                scales.append(layer_scales)
+            values[index] = array
+        yield path, values.reshape(leaf.shape)
+        if scale is not None:
+            yield path + SCALE_SUFFIX, np.array(scales, dtype).reshape(scale.shape)
 
     # NumPy keeps this generator's stream fixed, so a run starts alike wherever it is repeated.
     random = np.random.RandomState(0)
-    for path in sorted(shapes.keys() - names.keys()):
-        stddev = model.d_model**-0.5 if "lora_a" in path else 0.0
-        arrays[path] = random.normal(0, stddev, shapes[path].shape).astype(np.float32)
-    return model, {"params": with_leaves(variables["params"], arrays)}
-
-
-def model_file(name_or_folder: str | os.PathLike[str], filename: str) -> Path:
-    """Returns one file of a model, from its folder or through the hub's cache."""
-    folder = Path(name_or_folder).expanduser()
-    if folder.is_dir():
-        if not (folder / filename).is_file():
-            raise FileNotFoundError(
-                f"{folder} has no {filename}: give a folder that save_pretrained wrote"
-            )
-        return folder / filename
-    name = os.fspath(name_or_folder)
-    if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-        raise FileNotFoundError(
-            f"{name} is not a folder: give the one that holds the model's {CONFIG_FILE}, "
-            "or a name on the Hugging Face hub, such as distilbert/distilgpt2"
-        )
-    return _download(name, filename)
-
-
-def _download(name: str, filename: str) -> Path:
-    hub = optional_import("huggingface_hub", needed_for=f"downloading {name}")
-    errors = optional_import("huggingface_hub.errors", needed_for=f"downloading {name}")
-    try:
-        return Path(hub.hf_hub_download(name, filename))
-    except errors.LocalEntryNotFoundError as error:
-        raise ConnectionError(
-            f"{name} is not a folder, its {filename} is not in the cache, and the Hugging Face hub "
-            "cannot be reached or does not serve it: check the network connection, HF_HUB_OFFLINE "
-            "and the name, or give a folder that holds the model"
-        ) from error
-    except errors.EntryNotFoundError as error:
-        raise FileNotFoundError(
-            f"{name} has no {filename} on the Hugging Face hub: check the name, or convert the "
-            "model with transformers' save_pretrained and give that folder"
-        ) from error
-    except errors.RepositoryNotFoundError as error:
-        raise FileNotFoundError(
-            f"{name} is neither a folder nor a public model on the Hugging Face hub: check the "
-            "name, or run `hf auth login` if the model is private"
-        ) from error
-
-
-def _generation_file(name_or_folder: str | os.PathLike[str]) -> Path | None:
-    try:
-        return model_file(name_or_folder, GENERATION_FILE)
-    except (FileNotFoundError, ConnectionError):  # As in transformers, a cache need not hold it.
-        return None
-
-
-def _weights_path(name_or_folder: str | os.PathLike[str]) -> Path:
-    """Returns the one file of weights, or else the folder of its shards."""
-    folder = Path(name_or_folder).expanduser()
-    if (folder / WEIGHTS_FILE).is_file():
-        check_not_superseded(folder / WEIGHTS_FILE)
-        return folder / WEIGHTS_FILE
-    if folder.is_dir():
-        return folder
-    try:
-        return model_file(name_or_folder, WEIGHTS_FILE)
-    except (FileNotFoundError, ConnectionError) as error:
-        try:
-            index = model_file(name_or_folder, f"{WEIGHTS_FILE}.index.json")
-        except (FileNotFoundError, ConnectionError):
-            raise error from error.__cause__
-    for shard in read_index(index):
-        model_file(name_or_folder, shard.name)
-    return index.parent
-
-
-def _standard_name(name: str) -> str | None:
-    if re.search(r"\.attn\.(masked_)?bias$", name):  # The causal mask, which old files store.
-        return None
-    return name if name == _HEAD else f"transformer.{name.removeprefix('transformer.')}"
+    for path in sorted(path for path in shapes if "lora_" in path):
+        shape = shapes[path].shape
+        stddev = shape[-2] ** -0.5 if "lora_a" in path else 0.0
+        yield path, random.normal(0, stddev, shape).astype(np.float32)

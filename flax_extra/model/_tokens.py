@@ -17,3 +17,10 @@ def embedding_rows(tokens: jax.Array, vocab_size: int) -> tuple[jax.Array, jax.A
     is_padding = positions > last_real
     rows = jnp.where(tokens < 0, vocab_size, tokens)
     return jnp.where(is_padding, 0, rows), is_padding
+
+
+def embedded(table: jax.Array, tokens: jax.Array) -> jax.Array:
+    """Looks tokens up, in float32 at least. Padding gives zeros, and an unknown token NaN."""
+    rows, is_padding = embedding_rows(tokens, len(table))
+    found = jnp.take(table, rows, axis=0).astype(jnp.promote_types(table.dtype, jnp.float32))
+    return jnp.where(is_padding[..., None], 0, found)

@@ -81,7 +81,7 @@ def test_errors_take_one_line_and_leave_no_folder(finetune, tmp_path, capsys):
     (tmp_path / "model/tokenizer.json").unlink()
     assert "has no tokenizer.json" in finetune(status=1)
     (tmp_path / "model/config.json").write_text('{"model_type": "t5"}')
-    assert "is not a GPT-2 model" in finetune(status=1)
+    assert "unknown model_type 't5'" in finetune(status=1)
     assert not (tmp_path / "out").exists()
     assert main(["demo", "finetune"]) == main(["demo", "text", "--model", "gpt2"]) == 1
     assert re.search(r"pass --data FILE\n.*takes no --model", capsys.readouterr().err)

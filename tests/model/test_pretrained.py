@@ -117,7 +117,7 @@ def test_what_is_wrong_with_a_folder_is_named(folder, variables):
     refused("is truncated")
     config = json.loads((folder / "config.json").read_text())
     for change, message in [
-        ({"model_type": "bert"}, "is not a GPT-2 model: its model_type is 'bert'"),
+        ({"model_type": "bert"}, "unknown model_type 'bert'"),
         ({"activation_function": "relu"}, "activation_function='relu'"),
         ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx=True"),
         ({"n_inner": 32}, "n_inner=32"),

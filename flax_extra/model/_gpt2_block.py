@@ -1,18 +1,14 @@
-"""GPT-2's block: causal self-attention and an MLP, annotated for tensor parallelism."""
-
-from collections.abc import Callable
-from typing import Any
+"""GPT-2's block: causal self-attention and an MLP."""
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from flax_extra._internal.annotations import OptionalPartitioned
 from flax_extra.model._attention import Cache, Span, attend
+from flax_extra.model._projection import BY_COLUMNS, BY_ROWS, Projection, adapter
+from flax_extra.model._quantization import Quantization
 
-MODEL_AXIS = "model"
 LAYER_NORM_EPSILON = 1e-5
-INIT_STDDEV = 0.02
 
 
 class Block(nn.Module):
@@ -20,6 +16,8 @@ class Block(nn.Module):
 
     n_heads: int
     lora_rank: int
+    lora_alpha: float | None
+    quantize: Quantization | None
     dropout_rate: float
     attention_dropout_rate: float
     output_stddev: float
@@ -32,19 +30,24 @@ class Block(nn.Module):
         attention = _Attention(
             self.n_heads,
             self.lora_rank,
+            self.lora_alpha,
+            self.quantize,
             self.attention_dropout_rate,
             self.output_stddev,
             name="attention",
         )
         attended, cache = attention(layer_norm("attention_norm")(x), cache, span)
         x += dropout(attended)
-        x += dropout(_MLP(self.output_stddev, name="mlp")(layer_norm("mlp_norm")(x)))
+        mlp = _MLP(self.quantize, self.output_stddev, name="mlp")
+        x += dropout(mlp(layer_norm("mlp_norm")(x)))
         return x, cache
 
 
 class _Attention(nn.Module):
     n_heads: int
     lora_rank: int
+    lora_alpha: float | None
+    quantize: Quantization | None
     dropout_rate: float
     output_stddev: float
 
@@ -53,47 +56,34 @@ class _Attention(nn.Module):
         self, x: jax.Array, cache: Cache | None, span: Span
     ) -> tuple[jax.Array, Cache | None]:
         batch, length, width = x.shape
-        qkv = _column_parallel(3 * width, "qkv")(x)
+        qkv = Projection(3 * width, BY_COLUMNS, quantize=self.quantize, name="qkv")(x)
         if self.lora_rank:
-            down = nn.Dense(self.lora_rank, use_bias=False, name="lora_a")
-            zeros = _annotated(nn.initializers.zeros, None, MODEL_AXIS)
-            qkv += nn.Dense(3 * width, use_bias=False, kernel_init=zeros, name="lora_b")(down(x))
+            qkv += adapter(x, 3 * width, BY_COLUMNS, self.lora_rank, self.lora_alpha)
         # Columns go head by head, so that splitting them among devices keeps each head whole.
         queries, keys, values = jnp.unstack(
             qkv.reshape(batch, length, self.n_heads, 3, -1).transpose(3, 0, 2, 1, 4)
         )
         dropout = nn.Dropout(self.dropout_rate, deterministic=False)
         mixed, cache = attend(queries, keys, values, span, cache, dropout=dropout)
-        return _row_parallel(width, self.output_stddev, "output")(mixed), cache
+        output = Projection(
+            width, BY_ROWS, quantize=self.quantize, stddev=self.output_stddev, name="output"
+        )
+        return output(mixed), cache
 
 
 class _MLP(nn.Module):
+    quantize: Quantization | None
     output_stddev: float
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         width = x.shape[-1]
-        hidden = nn.gelu(_column_parallel(4 * width, "hidden")(x))
-        return _row_parallel(width, self.output_stddev, "output")(hidden)
+        hidden = Projection(4 * width, BY_COLUMNS, quantize=self.quantize, name="hidden")
+        output = Projection(
+            width, BY_ROWS, quantize=self.quantize, stddev=self.output_stddev, name="output"
+        )
+        return output(nn.gelu(hidden(x)))
 
 
 def layer_norm(name: str | None = None) -> nn.LayerNorm:
     return nn.LayerNorm(LAYER_NORM_EPSILON, name=name)
-
-
-def _column_parallel(features: int, name: str) -> nn.Dense:
-    return nn.Dense(
-        features,
-        kernel_init=_annotated(nn.initializers.normal(INIT_STDDEV), None, MODEL_AXIS),
-        bias_init=_annotated(nn.initializers.zeros, MODEL_AXIS),
-        name=name,
-    )
-
-
-def _row_parallel(features: int, stddev: float, name: str) -> nn.Dense:
-    kernel_init = _annotated(nn.initializers.normal(stddev), MODEL_AXIS, None)
-    return nn.Dense(features, kernel_init=kernel_init, name=name)
-
-
-def _annotated(init: nn.initializers.Initializer, *names: str | None) -> Callable[..., Any]:
-    return lambda *args: OptionalPartitioned(init(*args), names)
