@@ -194,7 +194,8 @@ class Encoder:
         fractions = np.arange(math.prod(shape)).reshape(shape) * 0.618 % 1
         if np.dtype(self.dtype).kind == "f":
             return (magnitude * (4 * fractions - 2)).astype(self.dtype)
-        return np.asarray(np.round(magnitude * fractions), self.dtype)
+        whole: NumpyArray = np.round(magnitude * fractions).astype(self.dtype)
+        return whole
 
     @classmethod
     def from_dict(cls, fields: PyTree) -> Self:
