@@ -4,20 +4,42 @@ import copy
 import functools
 import itertools
 import operator
-import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Self
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from flax_extra._internal.batch import is_unsplit
+from flax_extra._internal.batch import is_unsplit, row_arrays
 from flax_extra._internal.checks import whole_number
 from flax_extra.data._convert import as_arrays, count_rows
+from flax_extra.data._fingerprints import fingerprint
 from flax_extra.typing import Data, PyTree
 
 _NOT_SHUFFLED = -1
+# A fingerprint covers rows from all over the arrays, which may be files larger than memory.
+_STORED_FINGERPRINT_BYTES = 2**17
+_COMPARED_FINGERPRINT_BYTES = 2**23
+_FEWEST_FINGERPRINT_ROWS = 8
+
+_noted: ContextVar[list["ArrayData"] | None] = ContextVar("noted_array_data", default=None)
+
+
+class _Place(NamedTuple):
+    """A place in an epoch, and what fixes the order of that epoch.
+
+    Attributes:
+        earlier_sizes: The numbers of rows that the data had earlier in this epoch. Added rows
+            come after the old ones, in an order of their own.
+    """
+
+    epoch: int
+    row: int
+    seed: int | None
+    earlier_sizes: tuple[int, ...] = ()
 
 
 class ArrayData:
@@ -62,8 +84,8 @@ class ArrayData:
         seed = whole_number("seed", seed, minimum=0)
         self._seed = seed if shuffle else None
         self._drop_remainder = drop_remainder
-        # The epoch, the rows used of it, and the seed of its order.
-        self._origin = self._position = (0, 0, self._seed)
+        self._origin = self._position = _Place(0, 0, self._seed)
+        self._fingerprints: dict[tuple[int, int], int] = {}
         self._goes_on = True
         if not self._n_rows:
             raise ValueError("the data is empty: inputs have 0 rows, and ArrayData needs some")
@@ -83,60 +105,100 @@ class ArrayData:
         return f"ArrayData({self._n_rows} rows, batch_size={self._batch_size}{order}{drops})"
 
     def __iter__(self) -> Iterator[tuple[PyTree, PyTree]]:
+        noted = _noted.get()
+        if noted is not None:
+            noted.append(self)
         if not self._goes_on:
-            self._position = (self._position[0] + 1, 0, self._seed)
+            self._position = _Place(self._position.epoch + 1, 0, self._seed)
         self._goes_on = False
-        epoch, first_row, seed = self._position
-        order = self._order(epoch, seed)
+        epoch, first_row, seed, earlier_sizes = self._position
+        order = self._order(self._position)
         process, n_processes = jax.process_index(), jax.process_count()
         takers = list(map(_row_taker, self._leaves))
         for start in self._starts(first_row):
             rows = order[start : start + self._batch_size]
-            self._position = (epoch, start + len(rows), seed)
+            place = epoch, start + len(rows), seed, earlier_sizes
+            self._position = tuple.__new__(_Place, place)  # One Python call fewer at each step.
             if n_processes > 1:
                 rows = np.array_split(rows, n_processes)[process]
             yield self._structure.unflatten(map(operator.call, takers, itertools.repeat(rows)))
 
-    def get_state(self) -> dict[str, int]:
+    def get_state(self) -> dict[str, PyTree]:
         """Returns the position after the last batch yielded."""
-        epoch, row, seed = self._position
-        stored_seed = _NOT_SHUFFLED if seed is None else seed
-        return {"epoch": epoch, "row": row, "n_rows": self._n_rows, "seed": stored_seed}
+        epoch, row, seed, earlier_sizes = self._position
+        state: dict[str, PyTree] = {
+            "epoch": epoch,
+            "row": row,
+            "n_rows": self._n_rows,
+            "seed": _NOT_SHUFFLED if seed is None else seed,
+            "fingerprint": self._fingerprint(self._n_rows, _STORED_FINGERPRINT_BYTES),
+        }
+        if earlier_sizes:
+            state["earlier_sizes"] = list(earlier_sizes)
+        return state
 
-    def set_state(self, state: Mapping[str, int]) -> None:
+    def set_state(self, state: Mapping[str, PyTree]) -> None:
         """Makes the next iteration yield what was left of the epoch at `get_state`.
 
-        That epoch keeps its order, so another seed or batch size skips and repeats no row.
+        That epoch keeps its order, so another seed or batch size skips and repeats no row. Rows
+        that were added at the end of the arrays come last in it.
+
+        Raises:
+            ValueError: If the number of rows has changed in any other way, in mid-epoch.
         """
-        epoch, row, seed = state["epoch"], state["row"], self._seed
-        if state["n_rows"] != self._n_rows:
-            warnings.warn(
-                f"the saved position is in data of {state['n_rows']} rows, but this data has "
-                f"{self._n_rows}: starting the epoch from its beginning",
-                stacklevel=2,
+        if not can_go_on(self, state):
+            raise ValueError(
+                f"the state is in mid-epoch in data of {state['n_rows']} rows, but this data has "
+                f"{self._n_rows}, and does not begin with those: give it the old rows first, or "
+                "start from its beginning, without set_state"
             )
-            row = 0
-        if row and "seed" in state:
-            seed = None if state["seed"] == _NOT_SHUFFLED else state["seed"]
-        self._origin = self._position = (epoch, row, seed)
+        place = _Place(state["epoch"], 0, self._seed)
+        has_grown = self._has_grown_from(state)
+        if state["row"] and (has_grown or state["n_rows"] == self._n_rows):
+            seed = state.get("seed", self._seed)
+            sizes = tuple(state.get("earlier_sizes", ()))
+            if has_grown:
+                sizes += (state["n_rows"],)
+            place = _Place(
+                place.epoch, state["row"], None if seed == _NOT_SHUFFLED else seed, sizes
+            )
+        self._origin = self._position = place
         self._goes_on = True
 
     def _rewound(self) -> Self:
         """Returns a view of the same arrays, untouched by earlier iterations."""
         view = copy.copy(self)
-        view._position, view._goes_on = self._origin, True
+        view._position = self._origin
+        view._goes_on = True
         return view
 
     def _starts(self, first_row: int) -> range:
         fewest_rows = self._batch_size if self._drop_remainder else 1
         return range(first_row, self._n_rows - fewest_rows + 1, self._batch_size)
 
-    def _order(self, epoch: int, seed: int | None) -> NDArray[np.intp]:
-        if seed is None:
+    def _order(self, place: _Place) -> NDArray[np.intp]:
+        if place.seed is None:
             return np.arange(self._n_rows)
         # Unlike Generator, RandomState gives the same order in every NumPy release.
-        bits = np.random.MT19937([seed, epoch])
-        return np.random.RandomState(bits).permutation(self._n_rows)
+        random = np.random.RandomState(np.random.MT19937([place.seed, place.epoch]))
+        spans = itertools.pairwise((0, *place.earlier_sizes, self._n_rows))
+        return np.concatenate([start + random.permutation(stop - start) for start, stop in spans])
+
+    def _has_grown_from(self, state: Mapping[str, PyTree]) -> bool:
+        if state["n_rows"] >= self._n_rows:
+            return False
+        old_rows = self._fingerprint(state["n_rows"], _STORED_FINGERPRINT_BYTES)
+        return old_rows == state.get("fingerprint")
+
+    def _fingerprint(self, n_rows: int, n_bytes: int) -> int:
+        """Covers about `n_bytes`, spread evenly over the first `n_rows`."""
+        if (n_rows, n_bytes) not in self._fingerprints:
+            arrays = row_arrays(self._leaves)
+            row_bytes = max(sum(array[:1].nbytes for array in arrays), 1)
+            n_covered = min(max(n_bytes // row_bytes, _FEWEST_FINGERPRINT_ROWS), n_rows)
+            rows = np.linspace(0, n_rows - 1, n_covered).round().astype(np.intp)
+            self._fingerprints[n_rows, n_bytes] = fingerprint([array[rows] for array in arrays])
+        return self._fingerprints[n_rows, n_bytes]
 
 
 def private_view(data: Data) -> Data:
@@ -147,6 +209,36 @@ def private_view(data: Data) -> Data:
 def settings_of(data: ArrayData) -> dict[str, int | None]:
     """Returns what decides which rows go into which batch."""
     return {"batch_size": data._batch_size, "seed": data._seed}
+
+
+def description_of(data: ArrayData) -> dict[str, PyTree]:
+    """Returns what every process must give it alike, by names that an error can use."""
+    return {
+        "numbers of rows": data._n_rows,
+        "rows": data._fingerprint(data._n_rows, _COMPARED_FINGERPRINT_BYTES),
+        "seeds": data._seed,
+        "batch sizes": data._batch_size,
+        "numbers of batches": len(data),
+    }
+
+
+def can_go_on(data: ArrayData, state: Mapping[str, PyTree]) -> bool:
+    """Whether `set_state` can take `state` without losing or repeating a row of its epoch."""
+    n_left = state["n_rows"] - state["row"]
+    fewest_rows = data._batch_size if data._drop_remainder else 1
+    is_between_epochs = not state["row"] or n_left < fewest_rows
+    return is_between_epochs or state["n_rows"] == data._n_rows or data._has_grown_from(state)
+
+
+@contextmanager
+def noting_array_data() -> Iterator[list[ArrayData]]:
+    """Collects each `ArrayData` that begins a pass, as behind a generator, which hides it."""
+    noted: list[ArrayData] = []
+    token = _noted.set(noted)
+    try:
+        yield noted
+    finally:
+        _noted.reset(token)
 
 
 def _row_taker(leaf: PyTree) -> Callable[[NDArray[np.intp]], PyTree]:

@@ -1,11 +1,9 @@
 """Turns batches as people bring them into the one form that the loops use."""
 
 import dataclasses
-import zlib
 from collections.abc import Iterable, Mapping
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
@@ -108,17 +106,6 @@ def count_rows(inputs: PyTree, targets: PyTree) -> int:
 def is_global(leaf: PyTree) -> bool:
     """Whether `leaf` is one array that spans the devices of several processes."""
     return type(leaf) is not np.ndarray and not getattr(leaf, "is_fully_addressable", True)
-
-
-def fingerprint(tree: PyTree) -> int:
-    """Returns a CRC of the values that this process holds whole."""
-    total = 0
-    for leaf in jax.tree.leaves(tree):
-        if not is_global(leaf):
-            is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-            values = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
-            total = zlib.crc32(values.tobytes(), total)
-    return total
 
 
 def _sides(raw: PyTree) -> tuple[PyTree, PyTree]:

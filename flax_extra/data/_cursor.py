@@ -11,12 +11,13 @@ import jax
 
 from flax_extra._internal.json_values import decode, encode
 from flax_extra._runtime.interruption import StopRequest
-from flax_extra._runtime.processes import gather_bytes, on_every
+from flax_extra._runtime.processes import gather_bytes, gather_json, on_every
 from flax_extra._runtime.stopping import active_stopper
+from flax_extra.data._changes import Changes, Lost
 from flax_extra.data._epochs import Epochs
 from flax_extra.data._feed import Feed, Fetched
 from flax_extra.data._loader import Loader
-from flax_extra.data._position import own_position
+from flax_extra.data._position import Position, stored_positions
 from flax_extra.data._seeker import Seeker
 from flax_extra.data._settings import DataSettings
 from flax_extra.data._shares import Shares
@@ -42,7 +43,9 @@ class Cursor:
         on_window: Hears how many steps the processes have agreed to take between two meetings.
         stop: Once it is requested the data is not touched again, as its workers may be dead.
         is_preemptible: Whether a cursor with no `stop` ends early when the running loop is stopped.
-        drops_padding: Whether to leave out the rows that a sampler repeats to fill its shares.
+        drops_padding: Whether the data is scored, so that each row must count once. The rows that
+            a sampler repeats to fill its shares are then left out, and batches that all processes
+            yield whole are shared out.
         announce: Prints a notice.
     """
 
@@ -61,14 +64,21 @@ class Cursor:
         if stop is None and is_preemptible:
             stop = active_stopper()
         self._stop: StopRequest = stop or _NeverStop()
-        loader = Loader(data)
+        self._loader = loader = Loader(data, is_scored=drops_padding)
         self._settings = DataSettings(loader, announce)
         epochs = Epochs(loader, self._settings, self._stop)
         self._seeker = Seeker(epochs)
         self._feed = Feed(epochs, self._seeker, self._stop)
+        self._changes = Changes(epochs, self._feed)
+        self._is_new = True
+        # A resume that was refused, and its `data_state`. A run that is over needs no data.
+        self._refusal: ValueError | None = None
+        self._refused_state: PyTree = None
         self._shares: Shares | None = None
         if jax.process_count() > 1:
-            self._shares = Shares(self._feed, placement, wait_for_devices, on_window, self._stop)
+            self._shares = Shares(
+                self._feed, loader, placement, wait_for_devices, on_window, self._stop
+            )
 
     def seek(self, checkpoint: Checkpoint, *, skip: bool) -> None:
         """Goes to the position after a checkpoint's step, forward or back.
@@ -76,27 +86,33 @@ class Cursor:
         Data without a state stays where it is unless `skip` is true. It is advanced later, by
         `pass_over_used` or the next fetch.
 
+        If the data has changed so that no position in it is right, a resume is refused only once
+        it needs a batch. Without `skip`, such data starts from its beginning.
+
         Raises:
-            ValueError: If the data cannot go back. Nothing has changed then.
+            ValueError: If the data cannot go there. Nothing has changed then.
         """
-        seeker = self._seeker
-        target = seeker.completed(own_position(checkpoint.data_state, checkpoint.step))
-
-        def has_to_move() -> bool:
-            if (self._shares or self._feed).position().is_same(target):
-                return False
-            return skip or seeker.can_restore(target)
-
-        if not any(on_every(has_to_move)):
-            return
-        if skip:
-            on_every(lambda: seeker.check_reachable(target))
-        if self._shares is not None:
-            self._shares.forget()
-        on_every(lambda: seeker.go_to(target, skip=skip))
+        is_resume = self._is_new
+        self._is_new = False
+        stored = stored_positions(checkpoint.data_state, checkpoint.step)
+        advances = skip or self._loader.has_lossy_state  # `skip` is for data that has no state.
+        found = self._changes.find(stored, skip=advances)
+        if not isinstance(found, Lost):
+            self._go_to(self._seeker.completed(found), skip=advances, is_resume=is_resume)
+            self._refusal = None
+        elif is_resume and not (skip and found.remedy):
+            self._settings.announce(f"The data starts from its beginning, as {found.change}.")
+        elif is_resume:
+            self._refusal = found.refusal()
+            self._refused_state = checkpoint.data_state
+        elif found.remedy:
+            raise found.refusal()
+        else:
+            self.seek(Checkpoint(0), skip=True)
 
     def sample(self, number: int) -> Fetched | None:
         """Returns some batch without using it up or skipping any, or `None` as `take` does."""
+        self._is_new = False
         return (self._shares or self._feed).sample(number)
 
     @property
@@ -106,6 +122,8 @@ class Cursor:
 
     def take(self, number: int, *, may_restart: bool) -> Fetched | None:
         """Returns the batch for step `number`, or `None` at the end of the data or on a stop."""
+        if self._refusal is not None:
+            raise self._refusal
         if self._shares is not None:
             return self._shares.take(number, may_restart)
         if self._stop.requested and not self._feed.has_batch_ready:
@@ -128,10 +146,18 @@ class Cursor:
 
     def pass_over_used(self) -> None:
         """Moves data without a state past the batches that the stored run trained on."""
-        on_every(self._feed.catch_up)
+        self._is_new = False
+        if self._refusal is None:
+            on_every(self._feed.catch_up)
+        elif not any(gather_json(self._stop.requested)):  # A stop may have hidden the first batch.
+            raise self._refusal
+        else:
+            self._stop.agree()
 
     def data_state(self) -> PyTree:
         """The position after the last batch taken; a list of them where the processes differ."""
+        if self._refusal is not None:
+            return self._refused_state
         if self._shares is None:
             return self._feed.position().as_data_state()
         position = self._shares.position().as_data_state()
@@ -155,3 +181,19 @@ class Cursor:
         its workers unless `workers_too` is true.
         """
         self._feed.release(workers_too=workers_too)
+
+    def _go_to(self, target: Position, *, skip: bool, is_resume: bool) -> None:
+        seeker = self._seeker
+
+        def has_to_move() -> bool:
+            if (self._shares or self._feed).position().is_same(target):
+                return False
+            return skip or seeker.can_restore(target)
+
+        if not any(on_every(has_to_move)):
+            return
+        if skip:
+            on_every(lambda: seeker.check_reachable(target))
+        if self._shares is not None:
+            self._shares.forget()
+        on_every(lambda: seeker.go_to(target, skip=skip, is_resume=is_resume))

@@ -7,7 +7,7 @@ from flax_extra._internal.batch import Batch
 from flax_extra._runtime.interruption import Interrupted, StopRequest
 from flax_extra.data._convert import as_batch
 from flax_extra.data._loader import Loader
-from flax_extra.data._position import Counts, LoaderState
+from flax_extra.data._position import Counts, LoaderState, Position
 from flax_extra.data._settings import DataSettings
 from flax_extra.typing import PyTree
 
@@ -27,14 +27,13 @@ class SavedStates:
         self.latest: LoaderState | None = None
         self.first: LoaderState | None = None
         if loader.is_array_data:
-            self.first = LoaderState(loader.get_state(None), loader.kind, Counts())
+            self.first = loader.get_state(None, Counts())
 
     def save(self, iterator: Iterator[PyTree], counts: Counts) -> None:
         if self.latest is not None and self.latest.counts == counts:
             return
         started = time.perf_counter()
-        state = LoaderState(self._loader.get_state(iterator), self._loader.kind, counts)
-        self.latest = state if self._loader.has_state(iterator) else None
+        self.latest = self._loader.get_state(iterator, counts)
         if counts.n_used:
             self.due_at = started + _STATE_SPACING * (time.perf_counter() - started)
         else:
@@ -49,6 +48,8 @@ class Epochs:
         self.settings = settings
         self.states = SavedStates(loader)
         self._stop = stop
+        # A process with no row to score still needs a batch, to know the shapes of its share.
+        self._is_padding = loader.is_scored and bool(loader.torch and loader.torch.has_only_padding)
         self.error: BaseException | None = None  # It takes the place of the next batch.
         self._use(None, 0)
         self.set_counts(Counts())
@@ -60,6 +61,16 @@ class Epochs:
     @property
     def has_state(self) -> bool:
         return self.loader.has_state(self.iterator)
+
+    def position(self) -> Position:
+        """Returns the position with the latest state that was saved."""
+        return Position(
+            self.counts,
+            self.states.latest,
+            self.settings.values,
+            self.loader.randomness.starts(self.epoch),
+            has_ended=self.has_ended or self.open_epoch > self.epoch,
+        )
 
     def set_counts(self, counts: Counts) -> None:
         self.epoch = counts.epoch
@@ -118,24 +129,25 @@ class Epochs:
         except ValueError as error:
             self.ahead = _BAD_BATCH
             self.error = error
-        else:
-            self.settings.learn_from(self.ahead, is_first=not self._n_earlier + self.n_batches)
+            return
+        if self._is_padding:
+            self.ahead = self.ahead.map_rows(lambda rows: rows[:0])
+        self.settings.learn_from(self.ahead, is_first=not self._n_earlier + self.n_batches)
 
     def draw(self, may_restart: bool) -> PyTree:
         """Returns the next batch as the data gives it, or `END`."""
-        assert self.iterator is not None
         self.is_at_counts = False
-        raw = END if self.has_ended else next(self.iterator, END)
+        raw = END if self.has_ended else self._next()
         if raw is END and may_restart and not self.loader.is_one_shot:
             if self._stop.requested and not self.loader.is_in_memory:
                 raise Interrupted  # The stop may be what ended the pass.
             self.open(self.epoch + 1)
-            raw = next(self.iterator, END)
+            raw = self._next()
         self.has_ended: bool = raw is END
         return raw
 
     def save_state(self) -> None:
-        if self.loader.n_batches or self.iterator is None or not self.states.are_wanted:
+        if self.loader.is_list or self.iterator is None or not self.states.are_wanted:
             return
         if not self.has_state:
             self.states.due_at = float("inf")
@@ -148,10 +160,17 @@ class Epochs:
             self.error = self.ahead = None
             raise error
 
+    def _next(self) -> PyTree:
+        assert self.iterator is not None
+        if self._has_begun or self.loader.is_in_memory:
+            return next(self.iterator, END)
+        self._has_begun: bool = True
+        return self.loader.first_of(self.iterator, END)
+
     def _use(self, iterator: Iterator[PyTree] | None, epoch: int) -> None:
         self.iterator = iterator
         self.open_epoch = epoch  # The counts follow when a batch of it is taken.
-        self.has_ended = False
+        self._has_begun = self.has_ended = False
         self.ahead = None
         # The iterator again, for as long as taking a batch needs nothing but to count it.
         self.direct: Iterator[PyTree] | None = None

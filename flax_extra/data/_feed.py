@@ -94,7 +94,7 @@ class Feed:
             epochs.save_state()
         elif exact and not self._stop.requested:
             self._attempt(epochs.save_state)  # Grain asks its workers.
-        return Position(epochs.counts, epochs.states.latest, epochs.settings.values)
+        return epochs.position()
 
     def catch_up(self) -> None:
         """Advances to the position that the seeker was given."""

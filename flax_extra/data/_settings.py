@@ -1,18 +1,18 @@
-"""Learns the data's batch size and order, and says on a resume what has changed."""
+"""Learns the data's batch size and first rows, and says on a resume what has changed."""
 
 from collections.abc import Callable
 
+import jax
+
 from flax_extra._internal.batch import Batch
-from flax_extra.data._convert import fingerprint
+from flax_extra.data._fingerprints import row_sums
 from flax_extra.data._loader import Loader
 from flax_extra.data._position import Position
 
 ADVANCED_BY_ROWS = "The data is read again from its beginning, up to the first unused row."
-STARTS_OVER = "The data starts from its beginning, as skip_on_resume=False asks."
+STARTS_OVER = "The data starts from its beginning."
 _NO_ROW_IS_LOST = "The data goes on at the next unused row."
-_OWN_STATE_DECIDES = (
-    "The data goes on from its own state, which skips or repeats rows if it counts batches."
-)
+_OWN_STATE_DECIDES = "The data goes on from its own state."
 
 
 class DataSettings:
@@ -22,6 +22,9 @@ class DataSettings:
         self._loader = loader
         self.announce = announce
         self.values = dict(loader.settings)
+        # Processes that share out an `ArrayData` store one position for all.
+        is_shared_out = loader.is_array_data and jax.process_count() > 1
+        self._learns_first_rows = not (loader.is_scored or is_shared_out)
         self._sizes_after_restore: list[int] | None = None
 
     def is_rebatched(self, target: Position) -> bool:
@@ -34,16 +37,21 @@ class DataSettings:
         if self._sizes_after_restore is not None:
             self._sizes_after_restore.append(batch.n_rows)
             self._compare_batch_size(self._sizes_after_restore)
-        elif is_first:
-            found = {"batch_size": batch.n_rows}
-            if not (self._loader.keeps_own_state or self._loader.is_grain):
-                found["first_batch"] = fingerprint(batch)
+        elif is_first and self._learns_first_rows:
+            found = {"batch_size": batch.n_rows, "first_rows": row_sums(batch)}
             self.values = found | self._loader.settings
+
+    def take_first_rows(self, target: Position) -> None:
+        """For data that goes on in the order of `target` without showing its first batch."""
+        is_reseeded = target.settings.get("seed") != self.values.get("seed")
+        if "first_rows" in target.settings and not (is_reseeded or self.is_rebatched(target)):
+            self.values = self.values | {"first_rows": target.settings["first_rows"]}
 
     def note_restore(self, target: Position) -> None:
         """Names the changes, and prepares to learn the batch size of data that does not tell it."""
         is_exact = self._loader.is_array_data
         self.announce_changes(target, _NO_ROW_IS_LOST if is_exact else _OWN_STATE_DECIDES)
+        self.take_first_rows(target)
         if "batch_size" in self.values or "batch_size" not in target.settings:
             return
         size = target.settings["batch_size"]
@@ -53,36 +61,41 @@ class DataSettings:
             self._sizes_after_restore = []
 
     def announce_advance(self, target: Position) -> None:
+        if target.is_within_epoch:
+            self.announce(f"The data or the number of processes has changed. {ADVANCED_BY_ROWS}")
+            return
         if target.counts.n_used and not self.is_rebatched(target):
             self.announce(
-                f"The data has no get_state, so it is advanced past the {target.counts.n_used} "
-                "batches already used (skip_on_resume=False turns this off). That is exact for a "
-                "sequence or a fresh deterministic generator, and cannot be for a loader that "
-                "reshuffles from global random state. ArrayData and Grain are restored exactly, "
-                "with nothing to skip."
+                f"The data has no state that holds its place, so it is advanced past the "
+                f"{target.counts.n_used} batches already used (skip_on_resume=False turns this "
+                "off)."
             )
         self.announce_changes(target, ADVANCED_BY_ROWS)
+        if not (self.has_same_first_rows(target) or self.is_rebatched(target) or target.ends_epoch):
+            self.announce(
+                "The data's first batch is not the one that the run began with. That is as it "
+                "should be for fresh samples or random augmentation; a shuffle needs a fixed seed."
+            )
+
+    def has_same_first_rows(self, target: Position) -> bool:
+        """Whether nothing shows that the data begins otherwise than it did for `target`."""
+        old = target.settings.get("first_rows")
+        new = self.values.get("first_rows")
+        return old is None or new is None or old == new
 
     def announce_changes(self, target: Position, on_new_size: str) -> None:
-        old, new = target.settings, self.values
+        old = target.settings
+        new = self.values
         if self.is_rebatched(target):
             self._announce_batch_size(old["batch_size"], new["batch_size"], on_new_size)
         if "seed" in old and "seed" in new and old["seed"] != new["seed"]:
             before, now = ("no shuffle" if s["seed"] is None else s["seed"] for s in (old, new))
-            consequence = "This epoch ends in its old order, and the next takes the new one."
-            if not self._loader.is_array_data:
-                consequence = (
-                    "Unless the data's own state holds its order, the rest of this epoch may "
-                    "skip or repeat rows."
-                )
-            self.announce(f"The data's seed has changed from {before} to {now}. {consequence}")
-        is_comparable = "first_batch" in old and old["batch_size"] == new.get("batch_size")
-        if is_comparable and old["first_batch"] != new.get("first_batch", old["first_batch"]):
-            self.announce(
-                "The data's first batch is not the one that the run began with: its seed or its "
-                "contents have changed, or it draws from global random state. The rest of this "
-                "epoch may skip or repeat rows."
-            )
+            notice = f"The data's seed has changed from {before} to {now}."
+            if self._loader.is_array_data:
+                notice += " This epoch ends in its old order, and the next takes the new one."
+            elif on_new_size != STARTS_OVER:
+                notice += " What the run stored of its order is kept."
+            self.announce(notice)
 
     def _compare_batch_size(self, sizes: list[int]) -> None:
         old = self.values["batch_size"]
@@ -90,8 +103,8 @@ class DataSettings:
         if new < old and len(sizes) == 1:
             return  # It may be the short batch at the end of an epoch.
         self._sizes_after_restore = None
-        self.values = self.values | {"batch_size": new}
         if new != old:
+            self.values = self._loader.settings | {"batch_size": new}
             self._announce_batch_size(old, new, _OWN_STATE_DECIDES)
 
     def _announce_batch_size(self, old: int, new: int, consequence: str) -> None:

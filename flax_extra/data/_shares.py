@@ -24,8 +24,11 @@ from flax_extra._runtime.processes import (
     gather_rows,
     on_every,
 )
-from flax_extra.data._convert import fingerprint, is_global
+from flax_extra.data._convert import is_global
 from flax_extra.data._feed import Feed, Fetched
+from flax_extra.data._fingerprints import fingerprint
+from flax_extra.data._loader import Loader
+from flax_extra.data._overlap import check_shares
 from flax_extra.data._position import Position
 from flax_extra.sharding import Placement
 from flax_extra.typing import PyTree
@@ -42,6 +45,7 @@ class _Summary(TypedDict):
     begins_epoch: bool
     n_rows: int
     form: int
+    whole: int | None  # The fingerprint of the batch, where every process yields all of it.
     error: list[str] | None
 
 
@@ -71,12 +75,14 @@ class Shares:
     def __init__(
         self,
         feed: Feed,
+        loader: Loader,
         placement: Placement,
         wait_for_devices: Callable[[], None],
         on_window: Callable[[int], None],
         stop: StopRequest,
     ) -> None:
         self._feed = feed
+        self._loader = loader
         self._placement = placement
         self._wait_for_devices = wait_for_devices
         self._on_window = on_window
@@ -87,8 +93,13 @@ class Shares:
         self._position = feed.position(exact=False)  # After the last batch taken.
         self._template: Batch | None = None  # Gives its shapes to the share of a process with none.
         self._is_global = False
-        self._last_allowed, self._window = 0, 1
-        self._met_at, self._n_taken_since, self._seconds_per_step = time.perf_counter(), 0, 1.0
+        self._is_checked = False
+        self._has_whole_batches = False  # Whether every process yields all the rows of a batch.
+        self._last_allowed = 0
+        self._window = 1
+        self._met_at = time.perf_counter()
+        self._n_taken_since = 0
+        self._seconds_per_step = 1.0
         self._lies_in_place: dict[int, bool] = {}
 
     def allow_reading_to(self, number: int) -> None:
@@ -107,6 +118,8 @@ class Shares:
         return Fetched(batch, next(summary["epoch"] for summary in summaries if summary))
 
     def look_ahead(self, number: int, may_restart: bool) -> bool:
+        if not self._is_checked and not self._stop.agreed:
+            self._check(number, may_restart)
         if not self._agreed and not self._stop.agreed:
             self._meet(self._read(number, may_restart, at_most=self._window), may_restart)
         return bool(self._agreed) and (may_restart or not _begins_epoch(self._agreed[0].summaries))
@@ -126,8 +139,11 @@ class Shares:
         return Fetched(self._join_uneven(share, number), found[0].epoch if found[0] else 0)
 
     def position(self, *, exact: bool = True) -> Position:
-        if self._unsent or any(step.own for step in self._agreed):
-            return self._position
+        following = next((step.own for step in self._agreed if step.own), None)
+        if following is None and self._unsent:
+            following = self._unsent[0]
+        if following is not None:
+            return self._position._replace(has_ended=following.summary["begins_epoch"])
         self._position = self._feed.position(exact=exact)
         return self._position
 
@@ -137,6 +153,19 @@ class Shares:
         self._agreed.clear()
         self._last_allowed = 0
 
+    def _check(self, number: int, may_restart: bool) -> None:
+        def peek(index: int) -> Batch | Exception | None:
+            if index == len(self._unsent) and self._may_read():
+                self._read_one(number + index, may_restart)
+            if index < len(self._unsent):
+                return self._unsent[index].content
+            return InterruptedError() if self._stop.requested else None
+
+        self.position(exact=False)
+        self._has_whole_batches = check_shares(self._loader, peek)
+        self._unsent = deque(map(self._own_part, self._unsent))
+        self._is_checked = True
+
     def _read(self, number: int, may_restart: bool, *, at_most: int) -> bool:
         """Reads shares from step `number` on, and tells whether the data has run out."""
         if not self._agreed:
@@ -145,31 +174,54 @@ class Shares:
             ahead = number + len(self._agreed) + len(self._unsent)
             if len(self._unsent) >= self._window or ahead > max(number, self._last_allowed):
                 break
-            if self._unsent and self._unsent[-1].summary["error"]:
+            if not self._may_read():
                 break
-            # Making a global array can take a collective, which would wait for this process.
-            if self._stop.requested and not (self._is_global or self._feed.has_batch_ready):
-                break
-            try:
-                fetched = self._feed.take(ahead, may_restart)
-            except Exception as error:
-                self._unsent.append(self._share_of(error))
-            else:
-                if fetched is None:
-                    return not self._stop.requested
-                self._unsent.append(self._share_of(fetched.batch))
+            if not self._read_one(ahead, may_restart):
+                return not self._stop.requested
         return False
+
+    def _may_read(self) -> bool:
+        if self._unsent and self._unsent[-1].summary["error"]:
+            return False
+        # Making a global array can take a collective, which would wait for this process.
+        return not self._stop.requested or self._is_global or self._feed.has_batch_ready
+
+    def _read_one(self, number: int, may_restart: bool) -> bool:
+        """Tells whether there was a share. An error is one, and all raise it at its step."""
+        try:
+            fetched = self._feed.take(number, may_restart)
+        except Exception as error:
+            self._unsent.append(self._share_of(error))
+            return True
+        if fetched is not None:
+            self._unsent.append(self._share_of(fetched.batch))
+        return fetched is not None
 
     def _share_of(self, content: Batch | Exception) -> _Share:
         position = self._feed.position(exact=False)
         epoch, _, n_used_in_epoch, _ = position.counts
-        summary = _Summary(epoch=epoch, begins_epoch=False, n_rows=0, form=0, error=None)
+        summary = _Summary(
+            epoch=epoch, begins_epoch=False, n_rows=0, form=0, whole=None, error=None
+        )
         if isinstance(content, Exception):
             summary["error"] = describe_error(content)
         else:
-            summary["begins_epoch"] = epoch > 0 and n_used_in_epoch == 1
-            summary["n_rows"], summary["form"] = _n_local_rows(content), _form(content)
-        return _Share(content, position, summary)
+            summary["begins_epoch"] = epoch > self._position.counts.epoch and n_used_in_epoch == 1
+            summary["n_rows"] = _n_local_rows(content)
+            summary["form"] = _form(content)
+        return self._own_part(_Share(content, position, summary))
+
+    def _own_part(self, share: _Share) -> _Share:
+        """Cuts this process's rows out of a batch that every process yields whole."""
+        if not self._has_whole_batches or isinstance(share.content, Exception):
+            return share
+        part = share.content.map_rows(
+            lambda rows: np.array_split(np.asarray(rows), jax.process_count())[self._process]
+        )
+        summary = share.summary.copy()
+        summary["n_rows"] = part.n_rows
+        summary["whole"] = fingerprint(share.content)
+        return _Share(part, share.position, summary)
 
     def _meet(self, has_ended: bool, may_restart: bool) -> None:
         summaries = [share.summary for share in self._unsent]
@@ -197,7 +249,8 @@ class Shares:
             # It falls slowly, as the first steps after a checkpoint are dispatched in no time.
             measured = (now - self._met_at) / self._n_taken_since
             self._seconds_per_step = max(measured, self._seconds_per_step / 2)
-        self._met_at, self._n_taken_since = now, 0
+        self._met_at = now
+        self._n_taken_since = 0
         return max(1, min(int(_MEETING_SECONDS / self._seconds_per_step), _MOST_BATCHES_AHEAD))
 
     def _batch_of(self, own: _Share | None, summaries: list[_Summary | None], number: int) -> Batch:
@@ -207,6 +260,14 @@ class Shares:
         for process, summary in enumerate(summaries):
             if summary and summary["error"]:
                 raise error_of_peer(process, summary["error"])
+        if (
+            self._has_whole_batches
+            and len({summary and summary["whole"] for summary in summaries}) > 1
+        ):
+            raise ValueError(
+                f"batch {number}: the processes have yielded the same rows so far, and now differ: "
+                "give each process its own shard of every batch, or all the same batches"
+            )
         if share is None:
             return self._join_uneven(None, number)
         self._note_template(share)
@@ -215,7 +276,8 @@ class Shares:
         return self._join(share, [_n_local_rows(share)] * len(summaries), number)
 
     def _note_template(self, share: Batch) -> None:
-        self._template, self._is_global = share, any(map(is_global, jax.tree.leaves(share)))
+        self._template = share
+        self._is_global = any(map(is_global, jax.tree.leaves(share)))
 
     def _join_uneven(self, share: Batch | None, number: int) -> Batch:
         if share is None and self._template is not None and not self._is_global:

@@ -38,7 +38,7 @@ class Stop:
 
 
 class Run:
-    def __init__(self, data, stored=None, *, skip=True, placement=None):
+    def __init__(self, data, stored=None, *, skip=True, placement=None, **options):
         self.notices, self.stop, self.step, self.n_waits = [], Stop(), 0, 0
         self.cursor = Cursor(
             data,
@@ -46,6 +46,7 @@ class Run:
             wait_for_devices=self._wait,
             stop=self.stop,
             announce=self.notices.append,
+            **options,
         )
         if stored is not None:
             self.seek(stored, skip=skip)
@@ -73,6 +74,12 @@ class Run:
 
     def rows(self, n_batches):
         return [row for _, rows in self.take(n_batches) for row in rows]
+
+    def rest_of_pass(self):
+        """Returns the rows up to the end of the pass."""
+        self.cursor.allow_reading_to(self.step + 99)
+        batches = iter(lambda: self.fetch(may_restart=False), None)
+        return [row for batch, _ in batches for row in to_list(batch.inputs[0])]
 
     def checkpoint(self, *, look_ahead=True):
         if look_ahead:

@@ -47,12 +47,34 @@ def test_a_state_resumes_anywhere(n_rows, batch_size, drop_remainder, n_epochs, 
     assert epoch(resumed) == epoch(original)
 
 
-def test_a_state_of_other_data_warns_and_starts_the_epoch_over():
-    small, large = ArrayData(range(4), (), 2), ArrayData(range(6), (), 2)
-    next(iter(small))
-    with pytest.warns(UserWarning, match="4 rows, but this data has 6"):
-        large.set_state(small.get_state())
-    assert epoch(large) == [[0, 1], [2, 3], [4, 5]]
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_rows_added_at_the_end_come_last_in_the_epoch(shuffle):
+    state, rows = None, []
+    for n_rows in 6, 9, 9, 14:
+        data = ArrayData(range(n_rows), (), 2, shuffle=shuffle)
+        if state is not None:
+            data.set_state(json.loads(json.dumps(state)))
+        batches = iter(data)
+        rows += next(batches)[0].tolist()
+        state = data.get_state()
+    rows += [row for batch in epoch(batches) for row in batch]
+    assert sorted(rows) == list(range(14))
+    assert sorted(rows[:6]) == list(range(6))
+    fresh = ArrayData(range(14), (), 2, shuffle=shuffle)
+    epoch(fresh)
+    assert epoch(data) == epoch(fresh)
+
+
+@pytest.mark.parametrize("other", [range(3), range(1, 7)])
+def test_a_state_of_other_rows_is_taken_only_between_epochs(other):
+    old, new = ArrayData(range(4), (), 2), ArrayData(other, (), 6)
+    batches = iter(old)
+    next(batches)
+    with pytest.raises(ValueError, match=f"4 rows, but this data has {len(other)}"):
+        new.set_state(old.get_state())
+    next(batches)
+    new.set_state(old.get_state())
+    assert epoch(new) == [list(other)]
 
 
 def test_frames_are_taken_by_position():

@@ -285,21 +285,25 @@ def test_another_batch_size_is_named_and_loses_no_row(make, old, new):
         assert "changed" not in again.said
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        plain_list,
-        generator,
-        grain_endless,
-        distributed_sampler,
-        own_generator,
-        torchdata_distributed,
-    ],
-)
+@pytest.mark.parametrize("make", [generator, own_generator])
 def test_another_seed_is_named(make):
     run = Run(make())
     run.take(2)
     assert "seed" in Run(make(seed=2), run.checkpoint()).said
+
+
+@pytest.mark.parametrize(
+    "make", [plain_list, grain_one_pass, distributed_sampler, torchdata_distributed]
+)
+def test_another_seed_is_refused_in_mid_epoch_only(make):
+    run, reseeded = Run(make()), Run(make(seed=2)).rows(6)
+    run.take(2)
+    stored = run.checkpoint()
+    with pytest.raises(ValueError, match=r"seed.*skip_on_resume=False"):
+        Run(make(seed=2), stored)
+    assert Run(make(seed=2), stored, skip=False).rows(3) == reseeded[:12]
+    run.take(1)
+    assert Run(make(seed=2), run.checkpoint()).rows(3) == reseeded[12:]
 
 
 def test_array_data_ends_its_epoch_in_the_old_order_under_another_seed():
