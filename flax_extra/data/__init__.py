@@ -1,6 +1,7 @@
-"""Batches from arrays, and small data sets to begin with."""
+"""Batches from arrays, tokens from chats, and small data sets to begin with."""
 
 from flax_extra.data._array_data import ArrayData
+from flax_extra.data._chats import chat_examples
 from flax_extra.data._convert import as_batch as as_batch
 from flax_extra.data._convert import as_side as as_side
 from flax_extra.data._convert import check_iterable as check_iterable
@@ -8,5 +9,6 @@ from flax_extra.data._convert import unsplit
 from flax_extra.data._cursor import Cursor as Cursor
 from flax_extra.data._feed import Fetched as Fetched
 from flax_extra.data._files import digits, read_idx
+from flax_extra.data._packing import pack
 
-__all__ = ["ArrayData", "digits", "read_idx", "unsplit"]
+__all__ = ["ArrayData", "chat_examples", "digits", "pack", "read_idx", "unsplit"]
