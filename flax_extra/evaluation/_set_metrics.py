@@ -3,33 +3,30 @@
 import math
 import warnings
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from flax_extra._internal.batch import Batch
 from flax_extra._internal.output import is_main_process
 from flax_extra._internal.whole_set import WholeSet
-from flax_extra._runtime.compiled import shapes_of
 from flax_extra.evaluation._runner import joined
 from flax_extra.sharding import Peers
 from flax_extra.step import (
     SOWN_LOSS,
     Forward,
     Mean,
-    Piece,
     Planner,
     Pooling,
-    Probe,
     Scored,
     Scores,
     Scoring,
     as_arguments,
     is_objective,
-    means_in,
 )
 from flax_extra.typing import Metric, PyTree, Variables
 
@@ -45,15 +42,15 @@ class BatchResult:
 
     Attributes:
         plan: The number of the plan for batches of its shape.
-        totals: The metrics that are means or sums, times their weights.
-        pieces: Each device's share toward the other metrics.
+        totals: The metrics that are means, times their weights.
+        statistics: Each device's share toward the other metrics.
         targets: Its targets, if a metric needs them all.
         whole_set: The arguments of the `whole_set` metrics.
     """
 
     plan: int = field(metadata={"static": True})
     totals: Scores
-    pieces: Piece
+    statistics: list[PyTree]
     targets: Batch | None
     whole_set: PyTree
 
@@ -62,6 +59,17 @@ class _Plan(NamedTuple):
     pooling: Pooling
     n_rows: int  # Of one device.
     n_devices: int
+
+    @property
+    def sizes(self) -> list[float]:
+        formula = self.pooling.formula
+        return formula.sizes(self.n_rows * self.n_devices) if formula else []
+
+    @property
+    def outline(self) -> object:
+        """What must be equal for the batches of two plans to be combined."""
+        formula = self.pooling.formula
+        return self.pooling.pooled, formula and formula.outline
 
 
 class SetMetrics:
@@ -74,60 +82,49 @@ class SetMetrics:
         self._whole_set = {n: fn for n, fn in metrics.items() if isinstance(fn, WholeSet)}
         self._compiled = {n: fn for n, fn in metrics.items() if n not in self._whole_set}
         self._plans: list[_Plan] = []
-        self._on_all_outputs: dict[Hashable, jax.stages.Compiled] = {}
+        self._score_outputs = jax.jit(self._on_outputs, static_argnums=0)
 
     def on_device(
         self, variables: Variables, rows: Batch, key: jax.Array, step: jax.Array, peers: Peers
     ) -> BatchResult:
         """Traces what is done with one batch."""
-
-        def scoring(rows: Batch, *, is_probe: bool = False) -> Scoring:
-            return Scoring(self._forward, variables, rows, key, step, is_probe=is_probe)
-
-        def score_outputs(_: None, batch: Batch, functions: Mapping[str, Metric]) -> Scored:
-            probe = scoring(batch).with_outputs(batch.given_inputs)
-            return probe, probe.metrics(functions)
-
-        def score_model(_: None, batch: Batch, functions: Mapping[str, Metric]) -> Scored:
-            probe = scoring(batch, is_probe=True)
-            return probe, probe.metrics(functions)
-
-        first = scoring(rows)
+        first = Scoring(self._forward, variables, rows, key, step)
         are_plain = not any(map(is_objective, self._compiled.values()))
-        # The usual case, in which the model need not be traced again.
-        has_plain_rows = are_plain and _has_one_row_axis(first.outputs, rows.n_rows)
-        probed = Batch(first.outputs, rows.given_targets) if has_plain_rows else rows
-        probe = Probe(
-            score_outputs if has_plain_rows else score_model, self._compiled, None, probed
-        )
-        pooling = Planner(probe, is_evaluation=True, has_one_batch=True).plan(probed)
+        # The usual case, in which the analysis starts from the outputs and leaves the model out.
+        from_outputs = are_plain and _has_one_row_axis(first.outputs, rows.n_rows)
+
+        def analysed(_: None, batch: Batch, functions: Mapping[str, Metric]) -> Scored:
+            scoring = Scoring(self._forward, variables, batch, key, step, marks_model=True)
+            if from_outputs:
+                scoring.with_outputs(batch.given_inputs)
+            return scoring, scoring.metrics(functions)
+
+        batch = Batch(first.outputs, rows.given_targets) if from_outputs else rows
+        planner = Planner(analysed, self._compiled, None, batch, is_whole=False)
+        pooling = planner.plan(trusts_collectives=True)
         functions = {n: fn for n, fn in self._compiled.items() if n not in pooling.on_outputs}
 
         def score() -> tuple[Scored, tuple[jax.Array | None, PyTree]]:
-            # A formula's sums are looked for in a trace of their own, which must hold the model.
-            own = scoring(rows) if pooling.formula and not has_plain_rows else first
-            named = own.metrics(functions)
-            outputs = own.outputs if self._whole_set or pooling.on_outputs else ()
-            return (own, named), (own.sown_loss, outputs if self._whole_set else ())
+            # A formula's sums are looked for in a trace of their own, like the analysed one.
+            is_anew = pooling.formula and not from_outputs
+            scoring = Scoring(self._forward, variables, rows, key, step) if is_anew else first
+            named = scoring.metrics(functions)
+            outputs = scoring.outputs if self._whole_set or pooling.on_outputs else ()
+            return (scoring, named), (scoring.sown_loss, outputs if self._whole_set else ())
 
-        measured, piece, (sown, outputs) = pooling.measure(score)
-        named = dict(measured)
-        for name in pooling.sums:
-            named[name] = Mean(named[name].value, jax.numpy.ones(()))
-        if sown is not None and SOWN_LOSS not in [*self._order, *probe.sources]:
-            named[SOWN_LOSS] = Mean(sown)
-        targets = None
+        named, statistics, (sown, outputs) = pooling.measure(score)
+        if sown is not None and SOWN_LOSS not in [*self._order, *named, *pooling.pooled]:
+            named = {**named, SOWN_LOSS: Mean(sown)}
+        targets = Batch((), rows.given_targets).map_rows(peers.concatenate)
         whole_set = None
-        if self._whole_set or pooling.on_outputs:
-            targets = Batch((), rows.given_targets).map_rows(peers.concatenate)
-        if targets is not None and self._whole_set:
-            outputs = jax.tree.map(jax.numpy.atleast_1d, as_arguments(outputs))
+        if self._whole_set:
+            outputs = jax.tree.map(jnp.atleast_1d, as_arguments(outputs))
             whole_set = (*peers.concatenate(outputs), *targets.targets)
         self._plans.append(_Plan(pooling, rows.n_rows, peers.size))
         return BatchResult(
             len(self._plans) - 1,
             peers.sum(Scores.of(named, rows.n_rows).totals()),
-            peers.stack(piece),
+            peers.stack(statistics),
             targets if pooling.on_outputs else None,
             whole_set,
         )
@@ -141,7 +138,7 @@ class SetMetrics:
             results.append(result)
             plan = self._plans[result.plan]
             n_parts += plan.n_devices
-            n_bytes += _n_bytes((result.pieces.outputs, result.targets))
+            n_bytes += sum(x.nbytes for x in jax.tree.leaves((result.statistics, result.targets)))
             if n_parts == 1:  # A set of one batch is whole already.
                 continue
             for name, cause in plan.pooling.inseparable.items():
@@ -163,8 +160,8 @@ class SetMetrics:
         _check_alike(plans)
         metrics: dict[str, object] = {}
         found = [
-            *self._means_and_sums(results, plans[0].pooling.sums).items(),
-            *self._of_pieces(results, plans).items(),
+            *self._means(results).items(),
+            *self._pooled(results, plans).items(),
             *self._of_whole_set([result.whole_set for result in results]),
         ]
         for name, value in found:
@@ -173,7 +170,7 @@ class SetMetrics:
             metrics[name] = value
         return {name: metrics[name] for name in self._order if name in metrics} | metrics
 
-    def _means_and_sums(self, results: Sequence[BatchResult], sums: set[str]) -> dict[str, float]:
+    def _means(self, results: Sequence[BatchResult]) -> dict[str, float]:
         batches: dict[str, list[tuple[int, float, float]]] = {}
         for number, result in enumerate(results, 1):
             scores = result.totals
@@ -183,24 +180,24 @@ class SetMetrics:
         metrics = {}
         for name, rows in batches.items():
             _, totals, weights = zip(*rows, strict=True)
-            weight = 1 if name in sums else sum(weights)
+            weight = sum(weights)
             metrics[name] = float(sum(totals) / weight) if weight else math.nan
             if math.isnan(metrics[name]):
                 bad = (n for n, total, weight in rows if not math.isfinite(total + weight))
                 self._warn_of_nan(name, next(bad, None), "its weight is 0 in every batch")
         return metrics
 
-    def _of_pieces(self, results: Sequence[BatchResult], plans: list[_Plan]) -> dict[str, float]:
+    def _pooled(self, results: Sequence[BatchResult], plans: list[_Plan]) -> dict[str, float]:
         pooling = plans[0].pooling
-        if not pooling.needs_pieces:
+        if pooling.formula is None:
             return {}
+        statistics = [result.statistics for result in results]
+        totals = pooling.formula.totals(statistics, [plan.n_rows for plan in plans])
+        sizes = [plan.sizes for plan in plans]
         with jax.set_mesh(None):
-            by_formula = _formula_results(results, plans)
-            named = means_in(by_formula)
+            named, outputs = pooling.formula(totals, np.sum(sizes, axis=0).tolist())
             if pooling.on_outputs:
-                stacks = [result.pieces.outputs for result in results]
-                n_rows = [plan.n_rows for plan in plans]
-                named |= self._of_all_outputs(pooling, stacks, n_rows, by_formula, results)
+                named = {**named, **self._of_all_outputs(pooling, outputs, results)}
         metrics = {}
         for name, mean in named.items():
             is_empty = mean.weight is not None and mean.weight == 0
@@ -208,39 +205,28 @@ class SetMetrics:
             if is_empty:
                 self._warn_of_nan(name, None, "its weight is 0 in every batch")
             elif math.isnan(metrics[name]):
-                self._warn_of_nan(name, _first_bad_batch([result.pieces for result in results]))
+                self._warn_of_nan(name, _first_bad_batch(statistics))
         return metrics
 
     def _of_all_outputs(
-        self,
-        pooling: Pooling,
-        stacks: list[PyTree],
-        n_rows: list[int],
-        by_formula: Mapping[tuple[str, str], jax.Array],
-        results: Sequence[BatchResult],
+        self, pooling: Pooling, outputs: PyTree, results: Sequence[BatchResult]
     ) -> Mapping[str, Mean]:
         name, cause = next(iter(pooling.on_outputs.items()))
-        targets = [result.targets for result in results if result.targets is not None]
         try:
-            outputs = pooling.whole_outputs(stacks, n_rows, dict(by_formula))
-            batch = Batch(outputs, _joined_targets(targets))
+            batch = Batch(outputs, _joined_targets([result.targets for result in results]))
         except ValueError as error:  # From NumPy's concatenate.
-            raise _refusal(name, cause, "and the batches differ in more than their rows") from error
-
-        def score(batch: Batch) -> Mapping[str, Mean]:
-            scoring = Scoring(self._forward, {}, batch, jax.random.key(0), jax.numpy.zeros(()))
-            functions = {name: self._compiled[name] for name in pooling.on_outputs}
-            return OrderedDict(scoring.with_outputs(batch.given_inputs).metrics(functions))
-
-        shapes = shapes_of(batch)
-        if shapes not in self._on_all_outputs:
-            compiled = jax.jit(score).lower(batch).compile()
-            n_bytes = getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0)
-            if n_bytes > _MOST_TEMPORARY_BYTES and len(results) > 1:
-                raise _refusal(name, cause, f"and on the whole set it needs {n_bytes >> 20} MiB")
-            self._on_all_outputs[shapes] = compiled
-        named: Mapping[str, Mean] = self._on_all_outputs[shapes](batch)
+            raise _refusal(name, cause, "and the batches differ in shape") from error
+        compiled = self._score_outputs.lower(tuple(pooling.on_outputs), batch).compile()
+        n_bytes = getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0)
+        if n_bytes > _MOST_TEMPORARY_BYTES and len(results) > 1:
+            raise _refusal(name, cause, f"and on the whole set it needs {n_bytes >> 20} MiB")
+        named: Mapping[str, Mean] = compiled(batch)
         return named
+
+    def _on_outputs(self, names: tuple[str, ...], batch: Batch) -> Mapping[str, Mean]:
+        scoring = Scoring(self._forward, {}, batch, jax.random.key(0), jnp.zeros(()))
+        functions = {name: self._compiled[name] for name in names}
+        return OrderedDict(scoring.with_outputs(batch.given_inputs).metrics(functions))
 
     def _of_whole_set(self, batches: list[PyTree]) -> list[tuple[str, object]]:
         arrays = joined(batches, "whole_set") if self._whole_set else ()
@@ -275,26 +261,7 @@ def _has_one_row_axis(outputs: PyTree, n_rows: int) -> bool:
     )
 
 
-def _formula_results(
-    results: Sequence[BatchResult], plans: list[_Plan]
-) -> dict[tuple[str, str], jax.Array]:
-    """Adds up the statistics in float64, and applies the formula to them."""
-    formula = plans[0].pooling.formula
-    if formula is None:
-        return {}
-    n_rows = np.array([plan.n_rows for plan in plans for _ in range(plan.n_devices)])
-    totals = []
-    for index, statistic in enumerate(formula.statistics):
-        measured = np.concatenate([result.pieces.statistics[index] for result in results])
-        if np.issubdtype(measured.dtype, np.floating):
-            measured = measured.astype(np.float64)
-        totals.append(statistic.total(measured, n_rows / n_rows.sum()))
-    formulas = [plan.pooling.formula or formula for plan in plans]
-    sizes = [f.sizes(plan.n_rows * plan.n_devices) for f, plan in zip(formulas, plans, strict=True)]
-    return formula(totals, sizes=np.sum(sizes, axis=0).tolist())
-
-
-def _joined_targets(batches: list[Batch]) -> PyTree:
+def _joined_targets(batches: list[PyTree]) -> PyTree:
     """Joins the rows. What has no example axis is taken from the first batch."""
     has_rows = batches[0].map_rows(lambda _: True, lambda _: False)
 
@@ -306,10 +273,11 @@ def _joined_targets(batches: list[Batch]) -> PyTree:
 
 def _check_alike(plans: list[_Plan]) -> None:
     """Raises unless batches of different shapes are combined in one way."""
-    first = plans[0].pooling
-    for pooling in {id(plan): plan.pooling for plan in plans}.values():
-        if pooling.outline != first.outline:
-            name = min(first.names ^ pooling.names or first.names)
+    first = plans[0]
+    for plan in {id(plan): plan for plan in plans}.values():
+        if plan.outline != first.outline:
+            names = first.pooling.pooled
+            name = min(names ^ plan.pooling.pooled or names)
             raise _refusal(name, "the shape of the batch", "and the batches differ in shape")
 
 
@@ -320,10 +288,6 @@ def _refusal(name: str, cause: str, reason: str) -> ValueError:
         "the outputs, wrapped in flax_extra.metrics.whole_set. For the mean of each batch's own "
         "value, wrap it in flax_extra.metrics.per_batch"
     )
-
-
-def _n_bytes(tree: PyTree) -> int:
-    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
 
 
 def _first_bad_batch(batches: list[PyTree]) -> int | None:

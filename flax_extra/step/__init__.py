@@ -23,7 +23,7 @@ from flax_extra.step._modes import Modes, modes
 from flax_extra.step._objective import is_objective, objective
 from flax_extra.step._optimizer import update_optimizer
 from flax_extra.step._own import OwnStep
-from flax_extra.step._pooling import Piece, Planner, Pooling, Probe, Scored, means_in
+from flax_extra.step._pooling import Planner, Pooling, Scored
 from flax_extra.step._scores import Mean, Scores, check_metrics
 from flax_extra.step._scoring import Scoring
 from flax_extra.step._streams import StreamNames, Streams, as_key
@@ -47,10 +47,8 @@ __all__ = [
     "ModelError",
     "Modes",
     "OwnStep",
-    "Piece",
     "Planner",
     "Pooling",
-    "Probe",
     "Scored",
     "Scores",
     "Scoring",
@@ -69,7 +67,6 @@ __all__ = [
     "has_effect",
     "init_for_training",
     "is_objective",
-    "means_in",
     "modes",
     "mutable_filter",
     "objective",

@@ -70,6 +70,10 @@ class Operation:
     def params(self) -> Mapping[str, Any]:
         return self.eqn.params
 
+    @property
+    def reads_rows(self) -> bool:
+        return any(value.has_rows for value in self.operands)
+
     def bodies(self) -> "list[Graph]":
         """The graphs of a loop's, a conditional's or a custom derivative's inner functions."""
         pairs = zip(jaxprs.bodies(self.eqn), jaxprs.bodies(self.doubled_eqn), strict=True)

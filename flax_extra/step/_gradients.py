@@ -3,9 +3,9 @@
 Each part differentiates a target, and the mean of these gradients is the whole batch's. The target
 is the cheapest of three that is exact:
 
-1. The part's own loss, if the loss is a mean or a sum over the examples.
-2. The loss as the part extrapolates it, if it is linear in such sums. What it divides them by, such
-   as the count of a mask, is taken from the data ahead of the pass.
+1. The part's own loss, if the loss is a mean over the examples or their terms.
+2. The loss as the part extrapolates it, if it is linear in sums over them. What it divides these
+   by, such as the count of a mask, is taken from the data ahead of the pass.
 3. The part's sums or outputs, times the whole loss's gradient for them. That takes a forward pass
    ahead, with the same keys and states.
 """
@@ -14,16 +14,14 @@ import dataclasses
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from flax_extra._internal.batch import Batch, row_arrays
 from flax_extra._internal.jaxpr import canonical_convolutions
 from flax_extra._internal.trees import by_name
-from flax_extra._internal.whole_set import is_per_batch
 from flax_extra.optimizer import (
     Curvature,
     find_loss_scale,
@@ -41,11 +39,15 @@ from flax_extra.step._dependence import TraceMismatchError
 from flax_extra.step._freezing import keeping_frozen_statistics
 from flax_extra.step._micro_batches import MicroBatches
 from flax_extra.step._objective import is_objective
-from flax_extra.step._pooling import MEAN, Piece, Pooling, Scored, means_in
+from flax_extra.step._pooling import SOWN, Formula, Planner, Pooling, Scored, count_terms
 from flax_extra.step._scores import Mean, Scores
-from flax_extra.step._task_loss import LossAnalysis, TaskLoss, with_sown
+from flax_extra.step._scoring import Scoring
 from flax_extra.step._tasks import TrainTask, check_metric_names
-from flax_extra.typing import Params, PyTree, Variables
+from flax_extra.typing import Metric, Params, PyTree, Variables
+
+T = TypeVar("T")
+Runs = list[list[PyTree]]
+"""For each run of equal micro-batches, an array `[micro-batches, devices, ...]` a statistic."""
 
 
 class Gradients(NamedTuple):
@@ -62,79 +64,100 @@ class Gradients(NamedTuple):
     scores: Scores
 
 
+@dataclasses.dataclass(frozen=True)
 class BatchGradients:
     """Differentiates a task's loss at one step, with the same result however a batch is split."""
 
-    def __init__(
-        self,
-        task: TrainTask,
-        forward: Forward,
-        placement: Placement,
-        number: jax.Array,
-        whole: Callable[[Params], Params],
-        *,
-        in_loop: bool,
-    ) -> None:
-        self._task = task
-        self._loss = TaskLoss(task, forward, number)
-        self._placement = placement
-        self._whole = whole
-        self._is_sum = task.reduction == "sum"
-        # Inside a compiled loop, XLA misses its fast CPU kernel for a convolution's gradient.
-        self._needs_canonical = placement.is_cpu and (in_loop or task.n_micro_batches > 1)
+    task: TrainTask
+    forward: Forward
+    placement: Placement
+    number: jax.Array
+    whole: Callable[[Params], Params]
+    in_loop: bool
+
+    @property
+    def functions(self) -> dict[str, Metric]:
+        return {LOSS: self.task.loss, **(self.task.metrics or {})}
 
     def __call__(self, state: TrainState, key: jax.Array, batch: Batch) -> Gradients:
-        analysis = LossAnalysis(self._loss, self._placement, self._whole, state, key, batch)
-        found = self._accumulated(analysis, state, key, batch)
-        scores = found.scores
-        if self._is_sum:  # The weight of a sum counts no terms.
-            is_ours = SOWN_LOSS not in self._loss.functions
-            scores = scores.as_sums([LOSS, SOWN_LOSS] if is_ours else [LOSS])
+        def score(weights: PyTree, rows: Batch, functions: Mapping[str, Metric]) -> Scored:
+            variables = {"params": self.whole(weights[0]), **weights[1]}
+            scoring = Scoring(self.forward, variables, rows, key, self.number, marks_model=True)
+            return scoring, self.score(scoring, functions)
+
+        weights = state.params, state.model_state
+        planner = Planner(score, self.functions, weights, batch, is_whole=True)
+        found = self._accumulated(planner, state, key, batch)
+        found = found._replace(scores=self._reported(found.scores, batch.n_rows))
         if found.curvature is None:
-            return found._replace(scores=scores)
-        weight = scores[LOSS].weight if LOSS in scores.weighted else None
-        n_terms: jax.Array | float | None = 1 if self._is_sum else weight
+            return found
+        weight = found.scores.named()[LOSS].weight
+        n_terms: jax.Array | float | None = 1 if self.task.reduction == "sum" else weight
         if n_terms is None and needs_term_count(state.optimizer_state):
-            n_terms = analysis.n_terms()
+            n_terms = self._as_one_device(lambda: count_terms(planner, LOSS))
         n_examples = batch.n_rows if weight is None and row_arrays(batch) else weight
         counts = {"auto": n_terms, "batch": n_examples, "batch+sequence": weight}
         curvature = with_term_count(found.curvature, state.optimizer_state, counts)
-        return found._replace(curvature=curvature, scores=scores)
+        return found._replace(curvature=curvature)
+
+    def score(
+        self, scoring: Scoring, functions: Mapping[str, Metric], share: float = 1
+    ) -> dict[str, Mean]:
+        """Calls some of the task's functions. The loss is divided by `share`, and gets the sown."""
+        loss = None
+        if LOSS in functions:
+            loss = Mean.of("the loss", scoring.call(functions[LOSS], LOSS))
+        elif not is_objective(self.task.loss):
+            scoring.call(lambda *_: 0.0, LOSS)  # The model's state and sown losses still count.
+        named = scoring.metrics({name: fn for name, fn in functions.items() if name != LOSS})
+        check_metric_names(named)
+        sown = scoring.sown_for_first
+        if sown is not None:
+            named[SOWN] = Mean(sown)
+            scoring.sources[SOWN] = LOSS
+        if loss is None:
+            return named
+        value = loss.value if loss.weight is None else jnp.where(loss.weight == 0, 0, loss.value)
+        loss = Mean(value, loss.weight) if share == 1 else Mean(value / share)
+        return {LOSS: _with_sown(loss, named), **named}
 
     def _accumulated(
-        self, analysis: LossAnalysis, state: TrainState, key: jax.Array, batch: Batch
+        self, planner: Planner, state: TrainState, key: jax.Array, batch: Batch
     ) -> Gradients:
-        parts = MicroBatches(batch, key, self._task.n_micro_batches, self._placement)
-
-        def run(pooling: Pooling) -> Gradients:
-            passes = _Passes(
-                self._loss,
-                pooling,
-                self._placement,
-                self._whole,
-                self._needs_canonical,
-                state,
-                key,
-                batch,
-                parts,
-            )
-            found = passes.gradients()
-            _refuse_inseparable(pooling.inseparable)  # After the trace, whose errors come first.
-            return found
-
-        if parts.count == 1 and not _is_split_among_devices(self._placement, batch):
-            return run(Pooling())
-        plan = functools.partial(
-            analysis.pooling, has_one_batch=parts.count == 1, is_sum=self._is_sum
-        )
-        functions = self._loss.functions.items()
-        plain = [name for name, fn in functions if not (is_objective(fn) or is_per_batch(fn))]
-        for on_outputs in ([], plain):
+        parts = MicroBatches(batch, key, self.task.n_micro_batches, self.placement)
+        passes = functools.partial(_Passes, self, state, key, batch, parts)
+        if parts.count == 1 and not _is_split_among_devices(self.placement, batch):
+            return passes(Pooling()).gradients()
+        plan = functools.partial(planner.plan, trusts_collectives=parts.count == 1)
+        for all_on_outputs in (False, True):
+            pooling = self._as_one_device(functools.partial(plan, all_on_outputs=all_on_outputs))
             try:
-                return run(plan(on_outputs=on_outputs))
+                found = passes(pooling).gradients()
             except TraceMismatchError:  # The sums were not found in the trace of a part.
                 continue
+            for name, cause in pooling.inseparable.items():  # The trace's own errors come first.
+                raise _inseparable(name, cause)
+            return found
         raise _inseparable(LOSS, "code that depends on the size of the batch")
+
+    def _reported(self, scores: Scores, n_rows: int) -> Scores:
+        """Puts the results in the task's order, and gives the sown losses their name and weight."""
+        named = scores.named()
+        named = {name: named[name] for name in self.functions if name in named} | named
+        sown = named.pop(SOWN, None)
+        losses = [LOSS]
+        if sown is not None and SOWN_LOSS not in named:
+            named[SOWN_LOSS] = Mean(sown.value, named[LOSS].weight)
+            losses.append(SOWN_LOSS)
+        if tuple(named) != scores.names:
+            scores = Scores.of(named, n_rows)
+        return scores.as_sums(losses) if self.task.reduction == "sum" else scores
+
+    def _as_one_device(self, analyse: Callable[[], T]) -> T:
+        """Gives collectives an axis of size one. The result is no array, so it goes around JAX."""
+        found: list[T] = []
+        self.placement.as_one_device(lambda: found.append(analyse()))
+        return found[0]
 
 
 class _PartResults(NamedTuple):
@@ -143,7 +166,7 @@ class _PartResults(NamedTuple):
     model_state: Variables
     written: dict[str, jax.Array]
     scores: Scores
-    piece: Piece
+    statistics: list[PyTree]
     weight: jax.Array | None  # Of the part's own loss, where the parts are combined by that.
 
 
@@ -151,182 +174,151 @@ class _PartResults(NamedTuple):
 class _Passes:
     """The passes over the parts of one batch, by one plan."""
 
-    loss: TaskLoss
-    pooling: Pooling
-    placement: Placement
-    whole: Callable[[Params], Params]
-    needs_canonical: bool
+    step: BatchGradients
     state: TrainState
     key: jax.Array
     batch: Batch
     parts: MicroBatches
+    pooling: Pooling
+
+    @property
+    def formula(self) -> Formula:
+        assert self.pooling.formula is not None
+        return self.pooling.formula
 
     def gradients(self) -> Gradients:
-        formula = self.pooling.formula
-        if LOSS not in self.pooling.on_outputs and not self.pooling.has_formula_for(LOSS):
-            found, pieces = self._backward()
-        elif formula and self.pooling.has_formula_for(LOSS) and formula.is_linear((MEAN, LOSS)):
-            found, pieces = self._backward(data_totals=self._data_totals())
+        if self.pooling.formula is None:
+            return self._backward(None)[0]
+        if LOSS in self.pooling.pooled and not self.formula.is_linear(LOSS):
+            named, cotangents = self._cotangents(self._forward_ahead())
+            found, _ = self._backward(cotangents)
         else:
-            pieces = self._forward_ahead()
-            named, cotangents = self._cotangents(pieces)
-            found, _ = self._backward(cotangents=cotangents)
-            return self._completed(found, named)
-        return (
-            self._completed(found, self._of_whole(pieces)) if self.pooling.needs_pieces else found
-        )
+            found, runs = self._backward(self._data_totals())
+            named = self._of_whole(runs)
+        if LOSS in named:
+            cleared = _cleared_if_empty((found.grads, found.curvature), named[LOSS].weight)
+            found = found._replace(grads=cleared[0], curvature=cleared[1])
+        return found._replace(scores=Scores.of(found.scores.named() | named, self.batch.n_rows))
 
     # The whole batch
 
-    def _data_totals(self) -> list[PyTree]:
-        """The formula's statistics that need no weights, and `None` for each of the others."""
+    def _data_totals(self) -> Runs | None:
+        """Gives each part the totals of the statistics that need no weights, if a loss has any."""
 
         def on_device(shared: PyTree, rows: Batch, peers: Peers) -> PyTree:
             state, key = shared
-            score = functools.partial(self._score, state, rows, key, peers)
-            return peers.stack(self.pooling.data_statistics(score))
+            score = functools.partial(self._score, state, key, rows, peers)
+            return peers.stack(self.pooling.measure_data(score))
 
         def visit(_: None, key: jax.Array, rows: Batch, __: None) -> PyTree:
-            return None, self.placement.spread(on_device, (self.state, key), rows)
+            return None, self.step.placement.spread(on_device, (self.state, key), rows)
 
-        formula = self.pooling.formula
-        assert formula is not None
-        if not any(statistic.is_from_data for statistic in formula.statistics):
-            return [None] * len(formula.statistics)
+        def for_each_part(total: jax.Array, measured: jax.Array) -> jax.Array:
+            return jnp.broadcast_to(total, measured.shape)
+
+        has_any = any(statistic.is_from_data for statistic in self.formula.statistics)
+        if LOSS not in self.pooling.pooled or not has_any:
+            return None
         _, runs = self.parts.scan(visit, None)
-        return self._totals(runs)
+        totals = self._totals(runs)
+        return [jax.tree.map(for_each_part, totals, run) for run in runs]
 
-    def _forward_ahead(self) -> list[Piece]:
+    def _forward_ahead(self) -> Runs:
         def on_device(shared: PyTree, rows: Batch, peers: Peers) -> PyTree:
             state, key = shared
-            _, piece, (model_state, _) = self._measure(state, rows, key, peers)
-            return _carried(state.model_state, model_state, peers), peers.stack(piece)
+            _, statistics, (model_state, _) = self._measure(state, key, rows, peers)
+            return _carried(state.model_state, model_state, peers), peers.stack(statistics)
 
         def visit(model_state: Variables, key: jax.Array, rows: Batch, _: None) -> PyTree:
-            return self._spread(
-                on_device, (self.state._replace(model_state=model_state), key), rows
-            )
+            state = self.state._replace(model_state=model_state)
+            return self._spread(on_device, (state, key), rows)
 
         return self.parts.scan(visit, self.state.model_state)[1]
 
-    def _cotangents(self, pieces: list[Piece]) -> tuple[dict[str, Mean], list[Piece]]:
-        """Returns the whole batch's results, and the gradient of its loss for the pieces."""
-        # Scaled, since the pieces may be in half precision.
+    def _cotangents(self, runs: Runs) -> tuple[dict[str, Mean], Runs]:
+        """Returns the whole batch's results, and the gradient of its loss for the statistics."""
+        # Scaled, since the statistics may be in half precision.
         loss_scale = find_loss_scale(self.state.optimizer_state)
         scale = 1 if loss_scale is None else loss_scale.scale
 
-        def scaled(floats: list[Piece]) -> tuple[jax.Array, dict[str, Mean]]:
-            named = self._of_whole(jax.tree.map(_or_else, pieces, floats))
+        def scaled(floats: Runs) -> tuple[jax.Array, dict[str, Mean]]:
+            named = self._of_whole(jax.tree.map(_or_else, runs, floats))
             return named[LOSS].value * scale, OrderedDict(named)  # A dict would be sorted.
 
         def unscaled(leaf: jax.Array) -> jax.Array:
             return leaf.astype(jnp.promote_types(leaf.dtype, jnp.float32)) / scale
 
-        floats = jax.tree.map(lambda leaf: leaf if _is_inexact(leaf) else None, pieces)
+        floats = jax.tree.map(lambda leaf: leaf if _is_inexact(leaf) else None, runs)
         cotangents, named = jax.grad(scaled, has_aux=True)(floats)
         return dict(named), jax.tree.map(unscaled, cotangents)
 
-    def _of_whole(self, pieces: list[Piece]) -> dict[str, Mean]:
-        """The results that no part can compute alone. A loss lacks what the parts sowed alone."""
-        formula = self.pooling.formula
-        by_formula = formula(self._totals([p.statistics for p in pieces])) if formula else {}
-        named = means_in(by_formula)
+    def _of_whole(self, runs: Runs) -> dict[str, Mean]:
+        """The results that no part can compute alone."""
+        by_formula, outputs = self.formula(self._totals(runs))
         if not self.pooling.on_outputs:
-            return named
-        stacks, n_rows = self._by_part([piece.outputs for piece in pieces])
-        outputs = self.pooling.whole_outputs(stacks, n_rows, by_formula)
-        sown = named[SOWN_LOSS].value if SOWN_LOSS in named else None
+            return dict(by_formula)
 
         def score() -> Mapping[str, Mean]:
-            scoring = self.loss.scoring({}, self.batch, self.key).with_outputs(outputs)
-            functions = {name: self.loss.functions[name] for name in self.pooling.on_outputs}
-            found = OrderedDict[str, Mean]()
-            if LOSS in functions:
-                found[LOSS] = with_sown(
-                    Mean.of("the loss", scoring.call(functions.pop(LOSS))), sown
-                )
-            metrics = scoring.metrics(functions)
-            check_metric_names(metrics)
-            return found | metrics
+            scoring = Scoring(self.step.forward, {}, self.batch, self.key, self.step.number)
+            functions = {name: self.step.functions[name] for name in self.pooling.on_outputs}
+            return OrderedDict(self.step.score(scoring.with_outputs(outputs), functions))
 
-        return {**named, **self.placement.as_one_device(score)}
+        named = {**by_formula, **self.step.placement.as_one_device(score)}
+        if LOSS in self.pooling.on_outputs:
+            named[LOSS] = _with_sown(named[LOSS], by_formula)
+        return named
 
-    def _totals(self, runs: Sequence[list[PyTree]]) -> list[PyTree]:
-        assert self.pooling.formula is not None
-        stacks, n_rows = self._by_part(runs)
-        totals: list[PyTree] = []
-        for statistic, *arrays in zip(self.pooling.formula.statistics, *stacks, strict=True):
-            if arrays[0] is None:
-                totals.append(None)
-                continue
-            shares = np.repeat(n_rows, [len(array) for array in arrays]) / self.batch.n_rows
-            totals.append(statistic.total(jnp.concatenate(arrays), shares))
-        return totals
-
-    def _by_part(self, runs: Sequence[PyTree]) -> tuple[list[PyTree], list[int]]:
-        """Merges the axes of micro-batches and devices, and gives the rows of each run's parts."""
-        stacks = [jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), run) for run in runs]
+    def _totals(self, runs: Runs) -> list[PyTree]:
+        if not self.formula.statistics:
+            return []
         n_devices = [jax.tree.leaves(run)[0].shape[1] for run in runs]
-        return stacks, [size // n for size, n in zip(self.parts.sizes, n_devices, strict=True)]
-
-    def _completed(self, found: Gradients, of_whole: dict[str, Mean]) -> Gradients:
-        """Adds the whole batch's results to the parts' own."""
-        own = found.scores.named()
-        loss = of_whole.get(LOSS, own[LOSS])
-        if LOSS in self.pooling.on_outputs and SOWN_LOSS in own:
-            loss = Mean(loss.value + own[SOWN_LOSS].value, loss.weight)
-        named = own | of_whole | {LOSS: loss}
-        # In the task's order, whichever way each was computed.
-        named = {name: named[name] for name in self.loss.functions if name in named} | named
-        if LOSS in of_whole and loss.weight is not None:
-            grads, curvature = _cleared_if_empty((found.grads, found.curvature), loss.weight)
-            found = found._replace(grads=grads, curvature=curvature)
-        return found._replace(scores=Scores.of(named, self.batch.n_rows))
+        n_rows = [size // n for size, n in zip(self.parts.sizes, n_devices, strict=True)]
+        by_part = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), runs)
+        return self.formula.totals(by_part, n_rows)
 
     # The backward pass
 
-    def _backward(
-        self, *, data_totals: list[PyTree] | None = None, cotangents: list[Piece] | None = None
-    ) -> tuple[Gradients, list[Piece]]:
-        def of_part(model_state: Variables, key: jax.Array, rows: Batch, given: PyTree) -> PyTree:
-            shared = self.state._replace(model_state=model_state), key, data_totals, given
-            return self._spread(self._backward_on_device, shared, rows)
+    def _backward(self, given: Runs | None) -> tuple[Gradients, Runs]:
+        """Accumulates the parts' gradients. Each is `given` cotangents, or the data's totals."""
+
+        def of_part(model_state: Variables, key: jax.Array, rows: Batch, own: PyTree) -> PyTree:
+            state = self.state._replace(model_state=model_state)
+            return self._spread(self._backward_on_device, (state, key, own), rows)
 
         if self.parts.count == 1:
-            found, piece = of_part(self.state.model_state, *self.parts.first(cotangents))
-            return found, [jax.tree.map(lambda leaf: leaf[None], piece)]
+            found, statistics = of_part(self.state.model_state, *self.parts.first(given))
+            return found, [[statistic[None] for statistic in statistics]]
 
         @jax.jit  # So that the model is traced once for its shapes and for the scan.
-        def weighted(model_state: Variables, key: jax.Array, rows: Batch, given: PyTree) -> PyTree:
-            found, piece = of_part(model_state, key, rows, given)
+        def weighted(model_state: Variables, key: jax.Array, rows: Batch, own: PyTree) -> PyTree:
+            found, statistics = of_part(model_state, key, rows, own)
             weight = found.scores.weights[0]
             terms = _scaled(found.grads, weight), weigh(found.curvature, weight)
-            return found.model_state, piece, found.written, (*terms, found.scores.totals())
+            return found.model_state, statistics, found.written, (*terms, found.scores.totals())
 
-        def add(carry: PyTree, key: jax.Array, rows: Batch, given: PyTree) -> PyTree:
-            model_state, piece, written, terms = weighted(carry[0], key, rows, given)
-            return (model_state, written, jax.tree.map(jnp.add, carry[2], terms)), piece
+        def add(carry: PyTree, key: jax.Array, rows: Batch, own: PyTree) -> PyTree:
+            model_state, statistics, written, terms = weighted(carry[0], key, rows, own)
+            return (model_state, written, jax.tree.map(jnp.add, carry[2], terms)), statistics
 
-        first = self.parts.first(cotangents)
-        _, _, *shapes = jax.eval_shape(weighted, self.state.model_state, *first)
+        _, _, *shapes = jax.eval_shape(weighted, self.state.model_state, *self.parts.first(given))
         zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-        carry, pieces = self.parts.scan(add, (self.state.model_state, *zeros), cotangents)
+        carry, runs = self.parts.scan(add, (self.state.model_state, *zeros), given)
         model_state, written, (grads, curvature, totals) = carry
         scores = totals.from_totals()
         factor = _ratio(1, scores.weights[0])
         grads = _scaled(grads, factor)
-        return Gradients(grads, weigh(curvature, factor), model_state, written, scores), pieces
+        return Gradients(grads, weigh(curvature, factor), model_state, written, scores), runs
 
     def _backward_on_device(
         self, shared: PyTree, rows: Batch, peers: Peers
-    ) -> tuple[Gradients, Piece]:
-        state, key, data_totals, cotangents = shared
+    ) -> tuple[Gradients, list[PyTree]]:
+        state, key, given = shared
         overwritten = {name: v for name, v in state.model_state.items() if name == FP8_SCALES}
 
         def target_of(inputs: Params) -> PyTree:
             params, scales = _taken_apart(inputs) if overwritten else (inputs, {})
             varied = TrainState(params, {**state.model_state, **scales}, ())
-            return self._target(varied, rows, key, peers, data_totals, peers.unstack(cotangents))
+            return self._target(varied, key, rows, peers, peers.unstack(given))
 
         def pool(curvature: Curvature, part: _PartResults) -> Curvature | None:
             total = peers.sum(_cleared_if_empty(curvature, part.weight))
@@ -347,35 +339,24 @@ class _Passes:
             jax.tree.map(peers.agree, part.written),
             part.scores.across(peers),
         )
-        return found, peers.stack(part.piece)
+        return found, peers.stack(part.statistics)
 
     def _target(
-        self,
-        state: TrainState,
-        rows: Batch,
-        key: jax.Array,
-        peers: Peers,
-        data_totals: list[PyTree] | None,
-        cotangents: Piece | None,
+        self, state: TrainState, key: jax.Array, rows: Batch, peers: Peers, given: PyTree
     ) -> tuple[PyTree, _PartResults]:
         """Returns what to differentiate on this device."""
-        measured, piece, (model_state, written) = self._measure(state, rows, key, peers)
+        own, statistics, (model_state, written) = self._measure(state, key, rows, peers)
         share = rows.n_rows / self.batch.n_rows
-        own = dict(measured)
-        for name in self.pooling.sums.intersection(own):
-            own[name] = Mean(own[name].value / share)
-        if cotangents is not None:
-            target = _inner_product(cotangents, piece) / share
-            if LOSS in self.pooling.on_outputs and SOWN_LOSS in own:
-                target += own[SOWN_LOSS].value
-            loss = Mean(target)
-            piece = Piece([], ())
-        elif data_totals is not None:
-            loss = Mean(self._extrapolated(piece, data_totals, share))
+        if LOSS in own:
+            loss = own[LOSS]
+        elif self.formula.is_linear(LOSS):
+            totals = self.formula.extrapolated(statistics, share, given)
+            loss = Mean(self.formula(totals).named[LOSS].value)
         else:
-            loss = own.pop(LOSS)
+            loss = Mean(_inner_product(given, statistics) / share)
+            statistics = []
         scores = Scores.of({LOSS: loss, **own}, rows.n_rows)
-        part = _PartResults(model_state, written, scores, piece, loss.weight)
+        part = _PartResults(model_state, written, scores, statistics, loss.weight)
         if loss.weight is None:
             return loss.value, part
         if peers.size == 1:
@@ -384,35 +365,32 @@ class _Passes:
         mean_weight = peers.mean(loss.weight)
         return (loss.value * _ratio(loss.weight, mean_weight), mean_weight), part
 
-    def _extrapolated(self, piece: Piece, data_totals: list[PyTree], share: float) -> jax.Array:
-        formula = self.pooling.formula
-        assert formula is not None
-        statistics = zip(formula.statistics, piece.statistics, data_totals, strict=True)
-        totals = [
-            statistic.extrapolated(measured, share) if total is None else total
-            for statistic, measured, total in statistics
-        ]
-        return formula(totals, keys=[(MEAN, LOSS)])[MEAN, LOSS]
-
     # One part
 
     def _spread(self, work: Callable[..., PyTree], shared: PyTree, rows: Batch) -> PyTree:
-        work = canonical_convolutions(work) if self.needs_canonical else work
-        return self.placement.spread(work, shared, rows)
+        step = self.step
+        # Inside a compiled loop, XLA misses its fast CPU kernel for a convolution's gradient.
+        if step.placement.is_cpu and (step.in_loop or step.task.n_micro_batches > 1):
+            work = canonical_convolutions(work)
+        return step.placement.spread(work, shared, rows)
 
-    def _score(self, state: TrainState, rows: Batch, key: jax.Array, peers: Peers) -> Scored:
-        variables = peers.unannotated({"params": self.whole(state.params), **state.model_state})
-        functions = self.loss.functions.items()
-        on_part = {name: fn for name, fn in functions if name not in self.pooling.on_outputs}
-        return self.loss.score(self.loss.scoring(variables, rows, peers.own_key(key)), on_part)
+    def _score(self, state: TrainState, key: jax.Array, rows: Batch, peers: Peers) -> Scored:
+        step = self.step
+        variables = peers.unannotated({"params": step.whole(state.params), **state.model_state})
+        scoring = Scoring(step.forward, variables, rows, peers.own_key(key), step.number)
+        functions = {n: fn for n, fn in step.functions.items() if n not in self.pooling.on_outputs}
+        # Where the analysis says nothing, the task's word decides between a mean and a sum.
+        is_added = step.task.reduction == "sum" and LOSS not in self.pooling.proven
+        share = rows.n_rows / self.batch.n_rows if is_added else 1
+        return scoring, step.score(scoring, functions, share)
 
     def _measure(
-        self, state: TrainState, rows: Batch, key: jax.Array, peers: Peers
-    ) -> tuple[Mapping[str, Mean], Piece, tuple[Variables, dict[str, jax.Array]]]:
-        """Returns a part's own results, its piece, and the state and parameters that it wrote."""
+        self, state: TrainState, key: jax.Array, rows: Batch, peers: Peers
+    ) -> tuple[Mapping[str, Mean], list[PyTree], tuple[Variables, dict[str, jax.Array]]]:
+        """Returns a part's own results, its statistics, and the state and weights that it wrote."""
 
         def score() -> tuple[Scored, tuple[Variables, dict[str, jax.Array]]]:
-            scoring, named = self._score(state, rows, key, peers)
+            scoring, named = self._score(state, key, rows, peers)
             model = scoring.first_model
             trainable = by_name(state.params)
             names = by_name(model.params), trainable
@@ -428,11 +406,6 @@ def _is_split_among_devices(placement: Placement, batch: Batch) -> bool:
     return is_pmap and placement.divides(batch.n_rows)
 
 
-def _refuse_inseparable(causes: Mapping[str, str]) -> None:
-    for name, cause in causes.items():
-        raise _inseparable(name, cause)
-
-
 def _inseparable(name: str, cause: str) -> ValueError:
     return ValueError(
         f"{name!r} cannot be computed from parts of the batch, as n_micro_batches and "
@@ -441,6 +414,10 @@ def _inseparable(name: str, cause: str) -> ValueError:
         "or compute it in a plain function of the model's outputs; or wrap the loss or the metric "
         "in flax_extra.metrics.per_batch, for the mean of each part's own value"
     )
+
+
+def _with_sown(loss: Mean, named: Mapping[str, Mean]) -> Mean:
+    return Mean(loss.value + named[SOWN].value, loss.weight) if SOWN in named else loss
 
 
 def _carried(old: Variables, new: Variables, peers: Peers) -> Variables:
@@ -464,8 +441,8 @@ def _or_else(fallback: jax.Array, leaf: jax.Array | None) -> jax.Array:
     return fallback if leaf is None else leaf
 
 
-def _inner_product(cotangents: Piece, piece: Piece) -> jax.Array:
-    floats = filter(_is_inexact, jax.tree.leaves(piece))
+def _inner_product(cotangents: Sequence[PyTree], statistics: Sequence[PyTree]) -> jax.Array:
+    floats = filter(_is_inexact, statistics)
     pairs = zip(jax.tree.leaves(cotangents), floats, strict=True)
     return sum((jnp.sum(cotangent * leaf).real for cotangent, leaf in pairs), jnp.zeros(()))
 

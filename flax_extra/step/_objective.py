@@ -81,13 +81,12 @@ class BoundModel:
         variables: Variables,
         key: jax.Array,
         step: jax.Array,
-        *,
-        is_probe: bool = False,
+        marks_model: bool = False,
     ) -> None:
         self._forward = forward
         self._key = key
         self._params = variables.get("params", {})
-        self._is_probe = is_probe
+        self._marks_model = marks_model
         self._trace = current_trace()
         self._n_calls = self._n_keys = 0
         self.step = step
@@ -147,7 +146,7 @@ class BoundModel:
         fixed: Collection[str] = (),
     ) -> tuple[PyTree, Variables]:
         call = functools.partial(self._forward.call, self.variables, args, kwargs, key, fixed)
-        return as_model_call(call) if self._is_probe else call()
+        return as_model_call(call) if self._marks_model else call()
 
     def _derived(self, purpose: int, number: int) -> jax.Array:
         return jax.random.fold_in(jax.random.fold_in(self._key, purpose), number)

@@ -16,7 +16,7 @@ from flax_extra.typing import Metric, PyTree, Variables
 class Scoring:
     """Calls functions on one batch. The plain ones share a single call of the model.
 
-    With `is_probe`, the trace is for analysis, and shows which operations are the model's.
+    With `marks_model`, the trace is for analysis, and shows which operations are the model's.
 
     Attributes:
         sources: For each result so far, the name of the function that gave it.
@@ -30,9 +30,9 @@ class Scoring:
         key: jax.Array,
         step: jax.Array,
         *,
-        is_probe: bool = False,
+        marks_model: bool = False,
     ) -> None:
-        self._bind = functools.partial(BoundModel, forward, variables, key, step, is_probe=is_probe)
+        self._bind = functools.partial(BoundModel, forward, variables, key, step, marks_model)
         self._batch = batch
         self._models: list[BoundModel] = []
         self.sources: dict[str, str] = {}
@@ -41,6 +41,11 @@ class Scoring:
     def first_model(self) -> BoundModel:
         """The model as the first function left it. Its state and its sown losses count."""
         return self._models[0]
+
+    @property
+    def sown_for_first(self) -> jax.Array | None:
+        """What the model sowed for the first function, if it has been called."""
+        return self.first_model.sown_loss if self._models else None
 
     @property
     def sown_loss(self) -> jax.Array | None:

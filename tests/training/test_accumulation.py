@@ -75,6 +75,7 @@ ONE_PASS = {
     "weighted by something else": lambda z, y: (terms(z, y).mean(), (y > 0).sum()),
     "undeclared sum": lambda z, y: terms(z, y).sum() / 10,
     "masked mean": masked_mean,
+    "class weights": lambda z, y: cross_entropy(z, y, class_weights=[1, 2, 3, 4]),
     "two masks": lambda z, y: masked_mean(z, y) + jnp.mean(z**2, where=y[..., None] == 2),
 }
 TWO_PASSES = {
@@ -88,6 +89,8 @@ TWO_PASSES = {
     "rolled": lambda z, _: (z * jnp.roll(z, 1, 0)).mean(),
     "reshaped across rows": lambda z, _: z.reshape(4, -1).max(0).mean(),
     "by position": lambda z, y: (terms(z, y).mean(1) * jnp.arange(len(y))).mean(),
+    "looped": lambda z, y: sum(terms(*row).mean() for row in zip(z, y, strict=True)) / len(y),
+    "of one size": lambda z, _: terms(z[:, 0] @ z[:, 1].T, np.arange(14)).mean(),
     "cumulative": lambda z, _: jnp.cumsum(z, 0).mean(),
     "weighted root": lambda z, y: (jnp.sqrt(masked_mean(z, y)), (y > 0).sum()),
 }
@@ -117,10 +120,22 @@ def on_whole(loss, n_rows=16):
     return lambda params: value_of(loss(X[:n_rows] @ params["kernel"], LABELS[:n_rows]))
 
 
-@pytest.mark.parametrize("name", LOSSES)
-def test_unequal_micro_batches_give_the_whole_batchs_step(name):
-    checkpoint = next(loop_of(LOSSES[name], 14, n_micro_batches=4))
-    assert_is_whole_step(checkpoint, on_whole(LOSSES[name], 14))
+def n_products_with_the_kernel(loop):
+    products = products_in(loop.trace_step().jaxpr)
+    return sum(any(v.aval.shape == (3, 4) for v in eqn.invars) for eqn in products)
+
+
+QUICK = ("cross_entropy", "undeclared sum", "masked mean", "dice", "contrastive")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in LOSSES]
+)
+def test_unequal_micro_batches_give_the_whole_batchs_step_at_the_least_cost(name):
+    loop = loop_of(LOSSES[name], 14, n_micro_batches=4, metrics={"accuracy": accuracy})
+    n_passes = 1 if name in ONE_PASS else 2
+    assert n_products_with_the_kernel(loop) == 2 * n_passes  # For each size of micro-batch.
+    assert_is_whole_step(next(loop), on_whole(LOSSES[name], 14))
 
 
 @pytest.mark.slow
@@ -131,17 +146,6 @@ def test_unequal_micro_batches_give_the_whole_batchs_step(name):
 def test_single_rows_and_devices_give_it_too(name, n_rows, n_micro_batches, devices):
     loop = loop_of(LOSSES[name], n_rows, n_micro_batches=n_micro_batches, devices=devices)
     assert_is_whole_step(next(loop), on_whole(LOSSES[name], n_rows))
-
-
-def n_products_with_the_kernel(loop):
-    products = products_in(loop.trace_step().jaxpr)
-    return sum(any(v.aval.shape == (3, 4) for v in eqn.invars) for eqn in products)
-
-
-@pytest.mark.parametrize("name", LOSSES)
-def test_only_a_loss_that_does_not_separate_takes_a_second_forward_pass(name):
-    loop = loop_of(LOSSES[name], n_micro_batches=4, metrics={"accuracy": accuracy})
-    assert n_products_with_the_kernel(loop) == (1 if name in ONE_PASS else 2)
 
 
 @pytest.mark.parametrize("options", [{"n_micro_batches": 4}, {"devices": 4}])
@@ -283,3 +287,35 @@ def test_an_objective_may_gather_the_devices_examples_itself():
         return contrastive(jax.lax.all_gather(model(x), "batch", tiled=True), labels)
 
     assert_is_whole_step(next(loop_of(loss, devices=4)), on_whole(contrastive))
+
+
+def test_a_declared_sum_that_cannot_be_analysed_is_added_and_its_sown_losses_are_not():
+    def of_four_rows(logits, labels):
+        return terms(logits.reshape(20, 4), labels.ravel()).sum() / 10
+
+    def whole(params):
+        logits = X @ params["kernel"]
+        sown = params["scale"] ** 2 + jnp.abs(logits).mean() + jnp.square(logits).sum() / 8000
+        return terms(logits, LABELS).sum() / 10 + sown
+
+    loop = loop_of(of_four_rows, apply=Sowing().apply, n_micro_batches=4, reduction="sum")
+    assert_is_whole_step(next(loop), whole)
+
+
+def test_a_metric_named_sown_loss_does_not_hide_the_sown_losses():
+    options = {"apply": Sowing().apply, "metrics": {"sown_loss": lambda z, _: 0 * z.mean()}}
+    found = next(loop_of(contrastive, n_micro_batches=2, **options))
+    assert_close(found.model_params, next(loop_of(contrastive, **options)).model_params)
+    assert found.metric("sown_loss", "train") == 0
+
+
+def test_a_models_callback_runs_once_for_each_part_of_a_masked_mean():
+    calls = []
+
+    def apply(variables, x):
+        jax.debug.callback(lambda rows: calls.append(len(rows)), x)
+        return linear(variables, x)
+
+    next(loop_of(masked_mean, apply=apply, n_micro_batches=2))
+    jax.effects_barrier()
+    assert calls == [8, 8]

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from flax_extra._internal.jaxpr import scan_counts
-from flax_extra.step import _row_rules
 from flax_extra.step._dependence import Graph, Operation, TraceMismatchError, Value
+from flax_extra.step._pooling import _rules
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Position:
+class RowNumber:
     """Each row's own number, as in `logits[jnp.arange(n), labels]`, in all or some columns."""
 
     columns: frozenset[int] | None = None
@@ -71,7 +71,7 @@ class Mixed:
     in_model: bool = False
 
 
-Kind = Shared | Rows | Position | Pooled | Extreme | Derived | Mixed
+Kind = Shared | Rows | RowNumber | Pooled | Extreme | Derived | Mixed
 
 _PAIRS = "an array whose size is not in proportion to the batch's"
 _EXTREMES = {"reduce_max": True, "reduce_or": True, "reduce_min": False, "reduce_and": False}
@@ -144,18 +144,18 @@ class _Inference:
             return Mixed(_PAIRS)
         if any(isinstance(kind, Pooled | Extreme | Derived) for kind in operands):
             return Mixed("a statistic of the batch that is applied to each example")
-        if any(isinstance(kind, Position) for kind in operands):
-            return _with_positions(operation, operands)
+        if any(isinstance(kind, RowNumber) for kind in operands):
+            return _with_row_numbers(operation, operands)
         if operation.name == "iota" and operation.params["dimension"] == values[0].row_axis:
-            return Position()
+            return RowNumber()
 
         degree = _degree(operation, operands)
         sweeps = [kind.n_sweeps if isinstance(kind, Rows) else None for kind in operands]
         if degree is None:
             return None
         if all(value.has_rows for value in operation.results):
-            n_sweeps = _row_rules.sweeps_after(operation, sweeps, self._n_rows)
-            if n_sweeps == _row_rules.MIXES:
+            n_sweeps = _rules.sweeps_after(operation, sweeps, self._n_rows)
+            if n_sweeps == _rules.MIXES:
                 return None
             return Rows(degree, _stays_zero(operation, operands), n_sweeps)
         if len(set(sweeps) - {None}) > 1:
@@ -212,7 +212,7 @@ class _Inference:
         if not any(value.has_rows for value in [*operation.operands, *operation.results]):
             return results
         # The sums behind such a result are out of reach in there.
-        return [mixed[0] if isinstance(kind, Derived) else kind for kind in results]
+        return [mixed[0] if kind in (Derived(), Shared(None)) else kind for kind in results]
 
 
 def depends_on_size(operation: Operation) -> bool:
@@ -238,7 +238,7 @@ def _of_constant(value: Value) -> Kind:
         if value.row_axis is not None and len(np.unique([*first.flat, *second.flat])) == 1:
             return Rows(is_zero=not first.any())
         counts_up = second.size == len(second) and (second.ravel() == np.arange(second.size)).all()
-        return Position() if counts_up else Mixed("a constant with an entry for each example")
+        return RowNumber() if counts_up else Mixed("a constant with an entry for each example")
     if first.tobytes() == second.tobytes():
         return Shared(is_zero=not first.any())
     for degree in (1, -1):
@@ -248,7 +248,7 @@ def _of_constant(value: Value) -> Kind:
 
 
 def _without_rows(operation: Operation, operands: list[Kind]) -> Kind | None:
-    if operation.name in _row_rules.COLLECTIVES:
+    if operation.name in _rules.COLLECTIVES:
         if operands == [Shared()] or (operation.name == "psum" and operands == [Pooled(0)]):
             return operands[0]
         return None
@@ -256,32 +256,34 @@ def _without_rows(operation: Operation, operands: list[Kind]) -> Kind | None:
     varies = [not isinstance(kind, Shared) for kind in operands]
     if not any(varies):
         return Shared(degree, _stays_zero(operation, operands))
-    if degree is not None and _row_rules.is_linear(operation, varies):
+    if degree is not None and _rules.is_linear(operation, varies):
         return Pooled(degree)
     return Derived()
 
 
-def _with_positions(operation: Operation, operands: list[Kind]) -> Kind | None:
+def _with_row_numbers(operation: Operation, operands: list[Kind]) -> Kind | None:
     """Follows the rows' numbers to a look-up in which each row finds its own entries."""
     name = operation.name
-    if name in ("convert_element_type", "broadcast_in_dim", "reshape") and operands == [Position()]:
+    if name in ("convert_element_type", "broadcast_in_dim", "reshape") and operands == [
+        RowNumber()
+    ]:
         lengths = {v.shape[v.row_axis or 0] for v in [*operation.operands, *operation.results]}
-        return Position() if len(lengths) == 1 and operation.results[0].has_rows else None
-    if name == "lt" and operands[0] == Position() and _is_zero(operands[1]):
+        return RowNumber() if len(lengths) == 1 and operation.results[0].has_rows else None
+    if name == "lt" and operands[0] == RowNumber() and _is_zero(operands[1]):
         return Rows(is_zero=True)  # JAX asks this, to wrap a negative index.
     if name == "random_fold_in":
         return Rows()
     if name == "concatenate" and all(value.shape[-1] == 1 for value in operation.operands):
-        columns = frozenset(i for i, kind in enumerate(operands) if kind == Position())
+        columns = frozenset(i for i, kind in enumerate(operands) if kind == RowNumber())
         is_last = operation.params["dimension"] == len(operation.results[0].shape) - 1
-        return Position(columns) if is_last else None
+        return RowNumber(columns) if is_last else None
     if name == "gather" or name.startswith("scatter"):
         array, indices, *updates = operands
-        if isinstance(array, Rows) and isinstance(indices, Position):
+        if isinstance(array, Rows) and isinstance(indices, RowNumber):
             are_plain = all(
                 isinstance(kind, Rows) and not kind.degree for kind in [array, *updates]
             )
-            if are_plain and _row_rules.indexes_own_rows(operation, indices.columns):
+            if are_plain and _rules.indexes_own_rows(operation, indices.columns):
                 return Rows(n_sweeps=array.n_sweeps)
     return None
 
@@ -303,9 +305,9 @@ def _degree(operation: Operation, operands: list[Kind]) -> int | None:
         return 0
     if operation.name in ("mul", "dot_general"):
         return sum(degrees)
-    if _row_rules.is_true_division(operation):
+    if _rules.is_true_division(operation):
         return degrees[0] - degrees[1]
-    terms = _row_rules.linear_operands(operation)
+    terms = _rules.linear_operands(operation)
     if any(degree for index, degree in enumerate(degrees) if index not in terms):
         return None
     # Zero has any degree.
@@ -319,7 +321,7 @@ def _either(first: Kind, second: Kind) -> Kind:
         return first
     if isinstance(second, Mixed):
         return second
-    if isinstance(first, Position) or isinstance(second, Position):
+    if isinstance(first, RowNumber) or isinstance(second, RowNumber):
         return Mixed("the numbers of the rows")
     if isinstance(first, Rows) and isinstance(second, Rows):
         degrees = {kind.degree for kind in (first, second) if not kind.is_zero} or {0}
@@ -341,5 +343,5 @@ def _is_zero(kind: Kind) -> bool:
 
 
 def _stays_zero(operation: Operation, operands: list[Kind]) -> bool:
-    terms = _row_rules.linear_operands(operation)
+    terms = _rules.linear_operands(operation)
     return bool(terms) and all(_is_zero(operands[index]) for index in terms)
