@@ -16,10 +16,10 @@ from flax_extra._internal import jaxpr as _jaxpr
 from flax_extra.optimizer._singd import _factors, _statistics
 from flax_extra.optimizer._singd import _taps as taps
 from flax_extra.optimizer._singd._curvature import Curvature
-from flax_extra.optimizer._singd._diagnosis import check_uses
 from flax_extra.optimizer._singd._kernels import Layer
 from flax_extra.optimizer._singd._layers import leaves_by_name
 from flax_extra.optimizer._singd._transform import SINGDState
+from flax_extra.optimizer._singd._use_checks import check_uses
 from flax_extra.optimizer._singd._uses import Use, survey
 from flax_extra.typing import Params, PyTree
 

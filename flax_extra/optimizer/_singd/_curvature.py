@@ -6,12 +6,12 @@ import jax
 from flax import struct
 from jax.typing import ArrayLike
 
-from flax_extra.optimizer._singd._kernels import Layout
+from flax_extra.optimizer._singd._kernels import KernelLayout
 from flax_extra.optimizer._singd._structures import Matrix
 
 
 @struct.dataclass
-class Statistics:
+class LayerCurvature:
     """One layer's curvature, as sums, so that the parts of a batch can be added.
 
     With `a` the layer's inputs and `g` the gradients of its outputs, one row each:
@@ -31,14 +31,14 @@ class Statistics:
     outputs: Matrix
     n_rows: jax.Array
     n_terms: jax.Array
-    layout: Layout = struct.field(pytree_node=False)
+    layout: KernelLayout = struct.field(pytree_node=False)
     input_squares: jax.Array | None = None
     output_squares: jax.Array | None = None
     is_sum: bool = struct.field(pytree_node=False, default=False)
 
 
 # By the kernel's path. None stands for a layer that the backward pass could not see.
-Curvature = dict[str, Statistics | None]
+Curvature = dict[str, LayerCurvature | None]
 
 
 def weigh(curvature: Curvature | None, factor: ArrayLike) -> Curvature | None:
@@ -48,7 +48,7 @@ def weigh(curvature: Curvature | None, factor: ArrayLike) -> Curvature | None:
     weighted mean, and the plain sum is that of their sum.
     """
 
-    def weighed(statistics: Statistics) -> Statistics:
+    def weighed(statistics: LayerCurvature) -> LayerCurvature:
         # The gradients enter squared. Two steps, because the factor's square may overflow.
         outputs, squares = jax.tree.map(
             lambda x: (x * factor * factor).astype(x.dtype),

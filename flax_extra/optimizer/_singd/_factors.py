@@ -12,8 +12,8 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike, DTypeLike
 
-from flax_extra.optimizer._singd._curvature import Statistics
-from flax_extra.optimizer._singd._kernels import Layer, Layout, possible_layouts
+from flax_extra.optimizer._singd._curvature import LayerCurvature
+from flax_extra.optimizer._singd._kernels import KernelLayout, Layer, possible_layouts
 from flax_extra.optimizer._singd._layers import (
     is_named_convolution,
     looks_like_convolution,
@@ -42,7 +42,7 @@ class Factors(NamedTuple):
     c_momentum: Matrix
 
 
-Stored: TypeAlias = Factors | jax.Array
+StoredFactors: TypeAlias = Factors | jax.Array
 
 
 class Rates(NamedTuple):
@@ -72,8 +72,8 @@ def when(condition: jax.Array | bool, then: Callable[[], T], otherwise: Callable
 
 
 def allocate(
-    layer: Layer, layout: Layout | None, structures: Structures, dtype: DTypeLike
-) -> Stored:
+    layer: Layer, layout: KernelLayout | None, structures: Structures, dtype: DTypeLike
+) -> StoredFactors:
     """A layer's part of the optimizer's state.
 
     That is its `Factors` where the layout is known. Where the shapes leave it open, it is one
@@ -89,13 +89,17 @@ def allocate(
     return jnp.zeros(2 * room, dtype)
 
 
-def fits(stored: Stored, layer: Layer, layout: Layout, structures: Structures) -> bool:
+def fits(stored: StoredFactors, layer: Layer, layout: KernelLayout, structures: Structures) -> bool:
     """Whether `allocate` kept room for this layout."""
     return isinstance(stored, Factors) or 2 * _n_entries(layer, layout, structures) <= stored.size
 
 
 def load(
-    stored: Stored, layer: Layer, layout: Layout, structures: Structures, count: jax.Array
+    stored: StoredFactors,
+    layer: Layer,
+    layout: KernelLayout,
+    structures: Structures,
+    count: jax.Array,
 ) -> Factors:
     """The factors in what `allocate` made, in float32 at least."""
     stored = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), stored)
@@ -111,7 +115,7 @@ def load(
     return factors
 
 
-def store(factors: Factors, like: Stored) -> Stored:
+def store(factors: Factors, like: StoredFactors) -> StoredFactors:
     """Undoes `load`."""
     if isinstance(like, Factors):
         return Factors(*optax.tree.cast_like(factors, like))
@@ -119,21 +123,23 @@ def store(factors: Factors, like: Stored) -> Stored:
     return jnp.pad(flat.astype(like.dtype), (0, like.size - flat.size))
 
 
-def _initial(layer: Layer, layout: Layout, structures: Structures, dtype: DTypeLike) -> Factors:
+def _initial(
+    layer: Layer, layout: KernelLayout, structures: Structures, dtype: DTypeLike
+) -> Factors:
     stack, *dims = layout.sizes(layer)
     pair = [structure.identity(dim, dtype) for structure, dim in zip(structures, dims, strict=True)]
     pair = jax.tree.map(lambda x: jnp.broadcast_to(x, stack + x.shape), pair)
     return Factors(*pair, *jax.tree.map(jnp.zeros_like, pair))
 
 
-def _n_entries(layer: Layer, layout: Layout, structures: Structures) -> int:
+def _n_entries(layer: Layer, layout: KernelLayout, structures: Structures) -> int:
     shapes = jax.eval_shape(lambda: _initial(layer, layout, structures, jnp.float32))
     return sum(leaf.size for leaf in jax.tree.leaves((shapes.k, shapes.c)))
 
 
-def _likely_size(layer: Layer, sizes: dict[Layout, int]) -> int:
+def _likely_size(layer: Layer, sizes: dict[KernelLayout, int]) -> int:
     """The size above which a layout is more likely a misreading of the shape than a real layer."""
-    as_convolution = sizes.get(Layout(0, len(layer.shape) - 1), 0)
+    as_convolution = sizes.get(KernelLayout(0, len(layer.shape) - 1), 0)
     if is_named_convolution(layer) and as_convolution:
         return 2 * as_convolution  # Which a stack of convolutions fits in too.
     in_proportion = max(16 * math.prod(layer.shape), min(sizes.values()), _NEGLIGIBLE_ENTRIES)
@@ -196,7 +202,7 @@ def refresh(
     dims: tuple[int, int],
     rates: Rates,
     factors: Factors,
-    statistics: Statistics,
+    statistics: LayerCurvature,
 ) -> Factors:
     """Moves both factors one step toward the inverse root of their curvature."""
     # A layer in a branch that was not taken has no rows.
@@ -215,7 +221,7 @@ def refresh_scale_free(
     dims: tuple[int, int],
     rates: Rates,
     factors: Factors,
-    statistics: Statistics,
+    statistics: LayerCurvature,
 ) -> Factors:
     """As `refresh`, but each factor learns only its curvature's shape, and not its size.
 

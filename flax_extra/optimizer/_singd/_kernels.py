@@ -30,7 +30,7 @@ class Layer(NamedTuple):
         return self.name.rpartition("/")[2] == "embedding"
 
 
-class Layout(NamedTuple):
+class KernelLayout(NamedTuple):
     """What a kernel's axes are for: first come stacked layers, then inputs, then outputs."""
 
     n_stacked: int
@@ -70,14 +70,16 @@ class Layout(NamedTuple):
         return {layer.name: kernel.reshape(layer.shape), **bias}
 
 
-def possible_layouts(layer: Layer) -> list[Layout]:
+def possible_layouts(layer: Layer) -> list[KernelLayout]:
     """Every layout that the shapes allow. Only the loss's computation can tell them apart."""
     rank = len(layer.shape)
     if layer.is_embedding:
-        return [Layout(rank - 2, 1)]
-    layouts = (Layout(stacked, inputs) for stacked in range(rank) for inputs in range(1, rank))
+        return [KernelLayout(rank - 2, 1)]
+    layouts = (
+        KernelLayout(stacked, inputs) for stacked in range(rank) for inputs in range(1, rank)
+    )
     return [layout for layout in layouts if layout.suits(layer)]
 
 
-def is_possible(layout: Layout, layer: Layer) -> bool:
+def is_possible(layout: KernelLayout, layer: Layer) -> bool:
     return layout._replace(convolution=False) in possible_layouts(layer)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from flax_extra._internal.trees import KeyPath
-from flax_extra.optimizer._singd._kernels import Layer, Layout, possible_layouts
+from flax_extra.optimizer._singd._kernels import KernelLayout, Layer, possible_layouts
 from flax_extra.typing import Params, PyTree
 
 _LARGEST_WINDOW = 11
@@ -62,7 +62,7 @@ def looks_like_convolution(layer: Layer) -> bool:
     if (rank == 3 and module in _ATTENTION_NAMES) or any(word in module for word in _DENSE_WORDS):
         return False
     windowed = layer.bias is not None or max(layer.shape[:-2]) <= _LARGEST_WINDOW
-    return windowed and Layout(0, rank - 1) in possible_layouts(layer)
+    return windowed and KernelLayout(0, rank - 1) in possible_layouts(layer)
 
 
 def _module_name(layer: Layer) -> str:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from flax_extra._internal.jaxpr import Site
 from flax_extra.optimizer._singd import _taps as taps
-from flax_extra.optimizer._singd._curvature import Statistics
+from flax_extra.optimizer._singd._curvature import LayerCurvature
 from flax_extra.optimizer._singd._factors import Factors, over_stack, when
 from flax_extra.optimizer._singd._structures import Matrix, Structure
 from flax_extra.optimizer._singd._transform import Plan, SINGDState, load_factors
@@ -21,7 +21,7 @@ from flax_extra.optimizer._singd._uses import Use
 T = TypeVar("T")
 
 
-class _Context(NamedTuple):
+class _Operands(NamedTuple):
     """The arrays that turn a recording into statistics."""
 
     factors: Factors
@@ -47,22 +47,22 @@ def probe(state: SINGDState, use: Use, scale: ArrayLike, *, shared: bool) -> tap
     if shared or not is_in_layer_scan(use):
         return taps.recorder(use)
 
-    def summarise(context: _Context, recording: taps.Recording) -> Statistics:
+    def summarise(context: _Operands, recording: taps.Recording) -> LayerCurvature:
         return _summarise(plan, use._replace(loops=()), context, recording)
 
     plan, context = state.plan, _context(state, use, scale)
     shapes = jax.eval_shape(lambda: _summarise(plan, use, context, taps.blank(use)))
     scales = jnp.broadcast_to(scale, [loop.length for loop in use.loops])
-    return taps.Probe(use, summarise, zeros(shapes), _Context(context.factors, scales))
+    return taps.Probe(use, summarise, zeros(shapes), _Operands(context.factors, scales))
 
 
 def measure(
     state: SINGDState,
     uses: Sequence[Use],
-    tapped: Mapping[Site, taps.Recording | Statistics],
+    tapped: Mapping[Site, taps.Recording | LayerCurvature],
     scale: ArrayLike,
     weight: ArrayLike | None,
-) -> Statistics:
+) -> LayerCurvature:
     """One layer's statistics.
 
     Args:
@@ -73,12 +73,12 @@ def measure(
         weight: The number of terms in the loss, if the loss gave it.
     """
 
-    def of_use(use: Use) -> Statistics:
-        if isinstance(returned := tapped[use.site], Statistics):
+    def of_use(use: Use) -> LayerCurvature:
+        if isinstance(returned := tapped[use.site], LayerCurvature):
             return returned
         return _summarise(state.plan, use, _context(state, use, scale), returned)
 
-    total: Statistics = functools.reduce(optax.tree.add, map(of_use, uses))
+    total: LayerCurvature = functools.reduce(optax.tree.add, map(of_use, uses))
     if weight is None and state.plan.loss_average == "batch+sequence":
         return total
     n_terms = max(map(taps.n_examples, uses)) if weight is None else weight
@@ -94,22 +94,24 @@ def zeros(shapes: T) -> T:
     return filled
 
 
-def _context(state: SINGDState, use: Use, scale: ArrayLike) -> _Context:
-    return _Context(load_factors(state, use.layer, use.layout), scale)
+def _context(state: SINGDState, use: Use, scale: ArrayLike) -> _Operands:
+    return _Operands(load_factors(state, use.layer, use.layout), scale)
 
 
-def _summarise(plan: Plan, use: Use, context: _Context, recording: taps.Recording) -> Statistics:
-    def compute(recording: taps.Recording, factors: Factors, scale: ArrayLike) -> Statistics:
+def _summarise(
+    plan: Plan, use: Use, context: _Operands, recording: taps.Recording
+) -> LayerCurvature:
+    def compute(recording: taps.Recording, factors: Factors, scale: ArrayLike) -> LayerCurvature:
         # Widen, then unscale, then square: any other order overflows or underflows in float16.
         inputs, grads, live = optax.tree.cast(recording, jax.tree.leaves(factors)[0].dtype)
         recording = taps.arranged(use, taps.Recording(inputs, grads / scale, live))
         return over_stack(functools.partial(_of_use, plan, use), use.n_stacked)(factors, recording)
 
-    statistics: Statistics = taps.replicated(compute, recording, context.factors, context.scale)
+    statistics: LayerCurvature = taps.replicated(compute, recording, context.factors, context.scale)
     return statistics
 
 
-def _of_use(plan: Plan, use: Use, factors: Factors, recording: taps.Recording) -> Statistics:
+def _of_use(plan: Plan, use: Use, factors: Factors, recording: taps.Recording) -> LayerCurvature:
     inputs, grads, live = recording
     pooled = plan.kfac_approx == "reduce"
     if use.is_lookup:
@@ -125,7 +127,7 @@ def _of_use(plan: Plan, use: Use, factors: Factors, recording: taps.Recording) -
     calls = live[:, 0, 0, 0]
     n_positions = calls.sum() * (live.size // len(calls))
     n_rows = calls.max() * live.shape[1] if pooled else n_positions
-    statistics = Statistics(of_inputs, of_outputs, n_rows, n_positions, use.layout)
+    statistics = LayerCurvature(of_inputs, of_outputs, n_rows, n_positions, use.layout)
     if not plan.is_scale_free:
         return statistics
     # A one-hot row holds a single one, and a bias adds another.

@@ -14,8 +14,8 @@ from jax.typing import ArrayLike, DTypeLike
 from flax_extra._internal import checks
 from flax_extra.optimizer import _ranges
 from flax_extra.optimizer._singd import _factors
-from flax_extra.optimizer._singd._curvature import Curvature, Statistics
-from flax_extra.optimizer._singd._kernels import Layer, Layout, possible_layouts
+from flax_extra.optimizer._singd._curvature import Curvature, LayerCurvature
+from flax_extra.optimizer._singd._kernels import KernelLayout, Layer, possible_layouts
 from flax_extra.optimizer._singd._layers import (
     find_layers,
     leaves_by_name,
@@ -24,14 +24,14 @@ from flax_extra.optimizer._singd._structures import Structure, as_structures
 
 KFACApprox: TypeAlias = Literal["expand", "reduce"]
 LossAverage: TypeAlias = Literal["auto", "batch", "batch+sequence"] | None
-Seen: TypeAlias = Mapping[Layer, Statistics]
+Seen: TypeAlias = Mapping[Layer, LayerCurvature]
 
 
 class Plan(NamedTuple):
     """What `value_and_grad` must know, before it runs, of the statistics that SINGD wants."""
 
     layers: tuple[Layer, ...]
-    layouts: tuple[tuple[str, Layout], ...]
+    layouts: tuple[tuple[str, KernelLayout], ...]
     structures: _factors.Structures
     kfac_approx: KFACApprox
     loss_average: LossAverage
@@ -56,7 +56,7 @@ class SINGDState:
 
     count: jax.Array
     refreshes: jax.Array
-    factors: dict[str, _factors.Stored]
+    factors: dict[str, _factors.StoredFactors]
     plan: Plan = struct.field(pytree_node=False)
 
     @property
@@ -65,7 +65,7 @@ class SINGDState:
         return self.plan.always_refreshes or self.refreshes
 
 
-def load_factors(state: SINGDState, layer: Layer, layout: Layout) -> _factors.Factors:
+def load_factors(state: SINGDState, layer: Layer, layout: KernelLayout) -> _factors.Factors:
     stored = state.factors[layer.name]
     return _factors.load(stored, layer, layout, state.plan.structures, state.count)
 
@@ -254,13 +254,13 @@ def initial_state(
 
 def _declared_layouts(
     kernel_axes: Mapping[str, tuple[int, int]], layers: Sequence[Layer]
-) -> dict[str, Layout]:
+) -> dict[str, KernelLayout]:
     by_name, layouts = {layer.name: layer for layer in layers}, {}
     for name, axes in kernel_axes.items():
         checks.one_of("kernel in kernel_axes", name, by_name)
         allowed = [layout[:2] for layout in possible_layouts(by_name[name])]
         checks.one_of(f"kernel_axes[{name!r}]", axes, allowed)
-        layouts[name] = Layout(*axes)
+        layouts[name] = KernelLayout(*axes)
     return layouts
 
 
@@ -279,7 +279,7 @@ def _warn_of_others(others: tuple[str, ...]) -> None:
         )
 
 
-def own_statistics(state: SINGDState, curvature: Curvature | None) -> dict[Layer, Statistics]:
+def own_statistics(state: SINGDState, curvature: Curvature | None) -> dict[Layer, LayerCurvature]:
     layers = state.plan.layers
     if layers and not (isinstance(curvature, Mapping) and state.factors.keys() <= curvature.keys()):
         raise ValueError(
@@ -290,10 +290,12 @@ def own_statistics(state: SINGDState, curvature: Curvature | None) -> dict[Layer
     return {layer: found for layer in layers if curvature and (found := curvature[layer.name])}
 
 
-def refreshed(state: SINGDState, seen: Seen, rates: _factors.Rates) -> dict[str, _factors.Stored]:
+def refreshed(
+    state: SINGDState, seen: Seen, rates: _factors.Rates
+) -> dict[str, _factors.StoredFactors]:
     refresh = _factors.refresh_scale_free if state.plan.is_scale_free else _factors.refresh
 
-    def refresh_all() -> dict[str, _factors.Stored]:
+    def refresh_all() -> dict[str, _factors.StoredFactors]:
         stored = dict(state.factors)
         for layer, statistics in seen.items():
             layout = statistics.layout

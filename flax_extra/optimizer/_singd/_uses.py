@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from flax_extra._internal import jaxpr as _jaxpr
 from flax_extra._internal.jax_internals import ClosedJaxpr, JaxprEqn, Literal, Var
-from flax_extra.optimizer._singd._kernels import Layer, Layout, is_possible
+from flax_extra.optimizer._singd._kernels import KernelLayout, Layer, is_possible
 
 _KEEPS_VALUE = frozenset(
     {
@@ -21,7 +21,7 @@ _KEEPS_VALUE = frozenset(
 )
 
 
-class Loop(NamedTuple):
+class EnclosingScan(NamedTuple):
     """A scan around a use. It runs over a stack of layers, or else over time."""
 
     length: int
@@ -44,13 +44,13 @@ class Use(NamedTuple):
     """
 
     layer: Layer
-    layout: Layout
+    layout: KernelLayout
     site: _jaxpr.Site
     eqn: JaxprEqn
     operand: int
     axes: tuple[int, ...]
     columns: tuple[int, int] | None
-    loops: tuple[Loop, ...]
+    loops: tuple[EnclosingScan, ...]
     is_recomputed: bool
 
     @property
@@ -153,7 +153,9 @@ class Survey:
             if axes is None or not scope.is_backward:
                 self.hidden.add(layer)
             return
-        loops = tuple(Loop(n, depth in origin.sliced_by) for depth, n in enumerate(scope.lengths))
+        loops = tuple(
+            EnclosingScan(n, depth in origin.sliced_by) for depth, n in enumerate(scope.lengths)
+        )
         self.uses.append(
             Use(
                 layer,
@@ -239,7 +241,7 @@ def _joined(eqn: JaxprEqn, operands: list[_Origins]) -> _Origins:
     return tuple(joined)
 
 
-def _layout(eqn: JaxprEqn, operand: int, axes: tuple[int, ...]) -> Layout | None:
+def _layout(eqn: JaxprEqn, operand: int, axes: tuple[int, ...]) -> KernelLayout | None:
     """What a product or look-up does with a kernel's axes, if it is something a layer does."""
     if not axes:
         return None
@@ -248,15 +250,17 @@ def _layout(eqn: JaxprEqn, operand: int, axes: tuple[int, ...]) -> Layout | None
         inputs, stacked = (sorted(axes[axis] for axis in group[operand]) for group in numbers)
         if not inputs or inputs[-1] - inputs[0] >= len(inputs):
             return None
-        return Layout(inputs[0], len(inputs)) if max(stacked, default=-1) < inputs[0] else None
+        return (
+            KernelLayout(inputs[0], len(inputs)) if max(stacked, default=-1) < inputs[0] else None
+        )
     if eqn.primitive.name == "conv_general_dilated":
         outputs, channels, *window = numbers.rhs_spec
         order = [axes[axis] for axis in (*window, channels, outputs)]
         plain = operand == 1 and order == sorted(axes) and eqn.params["batch_group_count"] == 1
-        return Layout(first, len(axes) - 1, convolution=True) if plain else None
+        return KernelLayout(first, len(axes) - 1, convolution=True) if plain else None
     whole_rows = (
         (operand, axes) == (0, (first, first + 1))
         and tuple(numbers.start_index_map) == tuple(numbers.collapsed_slice_dims) == (0,)
         and tuple(eqn.params["slice_sizes"]) == (1, _jaxpr.type_of(eqn.invars[0]).shape[1])
     )
-    return Layout(first, 1) if whole_rows else None
+    return KernelLayout(first, 1) if whole_rows else None
