@@ -1,8 +1,8 @@
 """A batch as the loops hold it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 
@@ -15,6 +15,19 @@ class Unsplit:
     """Arrays that have no example axis."""
 
     tree: PyTree
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Keywords(dict[str, PyTree]):
+    """Inputs that reach the model as keyword arguments. Until then they travel as one argument."""
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], tuple[str, ...]]:
+        names = tuple(sorted(self))
+        return [(jax.tree_util.DictKey(name), self[name]) for name in names], names
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], values: Iterable[PyTree]) -> Self:
+        return cls(zip(names, values, strict=True))
 
 
 class Batch(NamedTuple):
@@ -77,6 +90,25 @@ def arguments(side: PyTree) -> tuple[PyTree, ...]:
         return ()
     items: tuple[PyTree, ...] = unmarked(tuple(side) if type(side) in (tuple, list) else (side,))
     return items
+
+
+def call_on_inputs(
+    function: Callable[..., PyTree],
+    first: PyTree,
+    inputs: tuple[PyTree, ...],
+    options: Mapping[str, object],
+) -> PyTree:
+    """Calls a model's `init` or `apply`, with any `Keywords` among the inputs spread out."""
+    if not (inputs and isinstance(inputs[0], Keywords)):
+        return function(first, *inputs, **options)
+    try:
+        return function(first, *inputs[1:], **{**inputs[0], **options})
+    except TypeError as error:
+        error.add_note(
+            f"The model was given the batch's entries {sorted(inputs[0])} as keyword arguments. "
+            "Name any that is a target in targets=, and leave out any that it does not take."
+        )
+        raise
 
 
 def _has_rows(node: PyTree) -> bool:

@@ -9,6 +9,9 @@ from flax_extra.data._convert import unsplit
 from flax_extra.data._cursor import Cursor as Cursor
 from flax_extra.data._feed import Fetched as Fetched
 from flax_extra.data._files import digits, read_idx
+from flax_extra.data._mappings import Split as Split
+from flax_extra.data._mappings import inputs_of as inputs_of
+from flax_extra.data._mappings import split_by as split_by
 from flax_extra.data._packing import pack
 
 __all__ = ["ArrayData", "chat_examples", "digits", "pack", "read_idx", "unsplit"]

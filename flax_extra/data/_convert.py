@@ -7,8 +7,9 @@ import jax
 import numpy as np
 from jax.tree_util import keystr
 
-from flax_extra._internal.batch import Batch, Unsplit, is_unsplit, row_arrays
+from flax_extra._internal.batch import Batch, Keywords, Unsplit, is_unsplit, row_arrays
 from flax_extra.data._frames import frame_values, is_table, is_text_column
+from flax_extra.data._mappings import Split
 from flax_extra.typing import PyTree
 
 _READY_DTYPES = frozenset(map(np.dtype, ("float32", "int32", "uint8")))
@@ -39,12 +40,16 @@ def check_iterable(data: object) -> None:
     raise ValueError(f"data must yield (inputs, targets) batches, but got {data!r}: {fix}")
 
 
-def as_batch(raw: PyTree, number: int, may_change: bool = True) -> Batch:
+def as_batch(
+    raw: PyTree, number: int, may_change: bool = True, split: Split | None = None
+) -> Batch:
     """Returns a batch in JAX's dtypes. `number` names it in errors.
 
     It owns its memory if the arrays `may_change` before the step has read them.
     """
     try:
+        if split is not None:
+            raw = split(raw)
         inputs, targets = raw if type(raw) is tuple and len(raw) == 2 else _sides(raw)
         # The usual case comes at every step, so it makes no Python call.
         is_plain = type(inputs) is type(targets) is np.ndarray and inputs.ndim and targets.ndim
@@ -67,6 +72,8 @@ def as_side(side: PyTree) -> PyTree:
     """Returns one side of a batch in the same structure, with arrays that JAX can take."""
     if type(side) is np.ndarray:
         return _for_jax(side)
+    if isinstance(side, Keywords):
+        return Keywords({key: _as_entry(key, value) for key, value in side.items()})
     return jax.tree.map(_for_jax, as_arrays(side))
 
 
@@ -108,11 +115,21 @@ def is_global(leaf: PyTree) -> bool:
     return type(leaf) is not np.ndarray and not getattr(leaf, "is_fully_addressable", True)
 
 
+def _as_entry(key: str, value: PyTree) -> PyTree:
+    try:
+        return as_side(value)
+    except ValueError as error:
+        raise ValueError(f"in {key!r}, {error}") from None
+
+
 def _sides(raw: PyTree) -> tuple[PyTree, PyTree]:
     if not isinstance(raw, (tuple, list)):
         fix = "yield pairs, with () for no targets, or cut whole arrays into batches with ArrayData"
         if isinstance(raw, Mapping):
-            fix = "yield (batch, ()) to give the model all of it, or (batch, batch['label'])"
+            fix = (
+                f"give the task targets=, with one of the keys {list(raw)}, or yield (batch, ()) "
+                "to give the model all of it"
+            )
         raise ValueError(f"expected (inputs, targets) but got one {type(raw).__name__}: {fix}")
     if len(raw) not in (1, 2):
         raise ValueError(

@@ -17,6 +17,7 @@ from flax_extra.data._changes import Changes, Lost
 from flax_extra.data._epochs import Epochs
 from flax_extra.data._feed import Feed, Fetched
 from flax_extra.data._loader import Loader
+from flax_extra.data._mappings import Split
 from flax_extra.data._position import Position, stored_positions
 from flax_extra.data._seeker import Seeker
 from flax_extra.data._settings import DataSettings
@@ -40,6 +41,7 @@ class Cursor:
         data: Yields this process's batches, or its shares of them.
         placement: Where the rows of a batch go.
         wait_for_devices: Returns when the devices are idle. Joining uneven shares needs that.
+        split: Makes `(inputs, targets)` of a batch that has another form.
         on_window: Hears how many steps the processes have agreed to take between two meetings.
         stop: Once it is requested the data is not touched again, as its workers may be dead.
         is_preemptible: Whether a cursor with no `stop` ends early when the running loop is stopped.
@@ -55,6 +57,7 @@ class Cursor:
         placement: Placement,
         *,
         wait_for_devices: Callable[[], None],
+        split: Split | None = None,
         on_window: Callable[[int], None] = lambda _: None,
         stop: StopRequest | None = None,
         is_preemptible: bool = False,
@@ -64,7 +67,7 @@ class Cursor:
         if stop is None and is_preemptible:
             stop = active_stopper()
         self._stop: StopRequest = stop or _NeverStop()
-        self._loader = loader = Loader(data, is_scored=drops_padding)
+        self._loader = loader = Loader(data, is_scored=drops_padding, split=split)
         self._settings = DataSettings(loader, announce)
         epochs = Epochs(loader, self._settings, self._stop)
         self._seeker = Seeker(epochs)

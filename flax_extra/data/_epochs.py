@@ -125,7 +125,7 @@ class Epochs:
         if raw is END:
             return
         try:
-            self.ahead = as_batch(raw, number)
+            self.ahead = as_batch(raw, number, split=self.loader.split)
         except ValueError as error:
             self.ahead = _BAD_BATCH
             self.error = error

@@ -58,7 +58,7 @@ class Feed:
         if raw is END:
             return self._take_ahead() if self.look_ahead(number, may_restart) else None
         epochs.n_batches += 1
-        batch = as_batch(raw, number, not self._loader.is_in_memory)
+        batch = as_batch(raw, number, not self._loader.is_in_memory, self._loader.split)
         is_plain = type(batch[0]) is np.ndarray and batch[0].ndim
         epochs.n_rows += len(batch[0]) if is_plain else batch.n_rows
         return tuple.__new__(Fetched, (batch, epochs.epoch))

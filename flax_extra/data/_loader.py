@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 from flax_extra._internal.json_values import to_json
 from flax_extra.data._array_data import ArrayData, noting_array_data, private_view, settings_of
+from flax_extra.data._mappings import Split
 from flax_extra.data._parts import (
     HuggingFaceStreams,
     all_parts,
@@ -35,6 +36,7 @@ class Loader:
 
     Attributes:
         kind: The name of the data's class.
+        split: What makes `(inputs, targets)` of its batches, unless they are that.
         is_scored: Whether it is read once, for a result in which each row must count once.
         is_in_memory: Whether a batch comes at once, with no threads, workers or files.
         is_array_data: Whether it is an `ArrayData`, whose state counts rows and holds its order.
@@ -47,9 +49,10 @@ class Loader:
         settings: What it tells of itself; see `Position`.
     """
 
-    def __init__(self, data: Data, *, is_scored: bool) -> None:
+    def __init__(self, data: Data, *, is_scored: bool, split: Split | None) -> None:
         self.data = private_view(data)
         self.kind = type(data).__name__
+        self.split = split
         self.is_scored = is_scored
         self.is_in_memory = type(data) in (list, tuple, ArrayData)
         self.is_array_data = isinstance(data, ArrayData)

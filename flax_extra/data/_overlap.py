@@ -151,7 +151,7 @@ def _rows_in_any_order(loader: Loader) -> int | None:
     n_rows = n_bytes = 0
     for raw in raw_batches:
         try:
-            batch = as_batch(raw, 0, may_change=False)
+            batch = as_batch(raw, 0, may_change=False, split=loader.split)
         except ValueError:  # It is raised again at the step that needs this batch.
             return None
         n_rows += batch.n_rows

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from flax_extra.data import as_batch
+from flax_extra.data import Split, as_batch
 from flax_extra.typing import PyTree
 
 _MOST_BYTES = 2**30
@@ -16,8 +16,9 @@ _BYTES_PER_ARRAY = 2**10
 class KeptStream:
     """Data that can be iterated again: first the batches that it has kept, then new ones."""
 
-    def __init__(self, stream: Iterator[PyTree]) -> None:
+    def __init__(self, stream: Iterator[PyTree], split: Split | None) -> None:
         self._stream = iter(stream)
+        self._split = split
         self._batches: list[tuple[PyTree, PyTree]] = []
         self._n_bytes = 0
         self._has_ended = False
@@ -48,7 +49,8 @@ class KeptStream:
             self._has_ended = True
             return False
         # Copies, since a loader may reuse its buffers.
-        batch = jax.tree.map(_on_host, tuple(as_batch(raw, len(self._batches) + 1)))
+        converted = as_batch(raw, len(self._batches) + 1, split=self._split)
+        batch = jax.tree.map(_on_host, tuple(converted))
         self._n_bytes += sum(leaf.nbytes + _BYTES_PER_ARRAY for leaf in jax.tree.leaves(batch))
         self._check_size()
         self._batches.append(batch)

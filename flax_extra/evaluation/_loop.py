@@ -2,14 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 import jax
 
 from flax_extra._internal.checks import one_of, whole_number
 from flax_extra._internal.describe import describe_call
-from flax_extra.data import check_iterable
+from flax_extra.data import check_iterable, split_by
 from flax_extra.evaluation._kept_stream import KeptStream
 from flax_extra.evaluation._runner import BatchRunner, placement_for
 from flax_extra.evaluation._set_metrics import BatchResult, SetMetrics
@@ -31,6 +31,8 @@ class EvalTask:
             `whole_set`. It returns a scalar, `(mean, weight)` when averaging over something other
             than examples, or a dict of such, whose keys name the results.
         data: Yields `(inputs, targets)` batches.
+        targets: A key, or a tuple of keys, if each batch is one `Mapping`. Those entries are the
+            targets, and the others reach `apply` as keyword arguments.
         precision: A `Policy` or a dtype's name, for mixed precision.
     """
 
@@ -38,12 +40,14 @@ class EvalTask:
     metrics: Mapping[str, Metric]
     data: Data
     _: KW_ONLY
+    targets: str | Sequence[str] | None = None
     precision: Policy | str | None = None
 
     def __post_init__(self) -> None:
         check_function("apply", self.apply)
         check_metrics(self.metrics)
         check_iterable(self.data)
+        split_by(self.targets)
         as_policy(self.precision)
         if not self.metrics:
             raise ValueError("metrics is empty: name at least one, as in dict(loss=loss_fn)")
@@ -99,7 +103,11 @@ class EvalLoop:
         streams = Streams.of(rng_streams, collections).apply
         forward = Forward(task.apply, as_policy(task.precision), streams, None)
         self._metrics = SetMetrics(forward, task.metrics, group)
-        self._data = KeptStream(task.data) if isinstance(task.data, Iterator) else task.data
+        self._data = task.data
+        self._split = split_by(task.targets)
+        if isinstance(task.data, Iterator):
+            self._data = KeptStream(task.data, self._split)
+            self._split = None  # What it keeps has been split already.
         self._runners: dict[Layout, BatchRunner] = {}
         self._names = list(task.metrics)  # Those of the latest pass.
 
@@ -148,6 +156,7 @@ class EvalLoop:
             self._key,
             checkpoint.step,
             self._n_steps,
+            split=self._split,
             is_preemptible=True,
         )
         with contextlib.closing(results):  # So that a refusal releases the loader.

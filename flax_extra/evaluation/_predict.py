@@ -1,25 +1,27 @@
 """A trained model's outputs for new inputs."""
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import jax
 
-from flax_extra._internal.batch import Batch, row_arrays
+from flax_extra._internal.batch import Batch, Keywords, row_arrays
 from flax_extra._internal.checks import whole_number
-from flax_extra.data import ArrayData
+from flax_extra.data import ArrayData, Split, inputs_of
 from flax_extra.evaluation._runner import BatchRunner, joined, placement_for
 from flax_extra.precision import Policy, as_policy
 from flax_extra.sharding import Peers, recorded_splits
 from flax_extra.state import Checkpoint
 from flax_extra.step import Forward, check_function
-from flax_extra.typing import Apply, Devices, PyTree, Variables
+from flax_extra.typing import Apply, Data, Devices, PyTree, Variables
 
 
 def predict(
     apply: Apply,
     weights: Checkpoint | Variables,
-    inputs: PyTree | Iterator[PyTree],
+    inputs: PyTree | Iterator[PyTree] | Data,
     *,
+    targets: str | Sequence[str] | None = None,
     batch_size: int = 256,
     precision: Policy | str | None = None,
     devices: Devices = None,
@@ -33,8 +35,11 @@ def predict(
         apply: The model's `apply`. A switch such as `train` that is unbound is set to evaluation.
         weights: A checkpoint, whose `eval_variables` are used, or a model's variables.
         inputs: An array, a tuple of arguments or any pytree, with a row for each example. It may
-            also be an iterator of such, for more than fits in memory.
-        batch_size: The examples in a batch, over all devices.
+            also be an iterator of such, for more than fits in memory, or a loader such as a task
+            takes, whose targets are left out.
+        targets: The entries to leave out of inputs that are a `Mapping`, as a task has them. The
+            others are keyword arguments. A loader's `"labels"` need not be named.
+        batch_size: The examples in a batch, over all devices. A loader keeps its own batches.
         precision: A `Policy` or a dtype's name, for mixed precision.
         devices: A list of devices, how many, or a mesh. By default those that trained the
             checkpoint, or else all.
@@ -66,17 +71,54 @@ def predict(
     def outputs_of(
         variables: Variables, rows: Batch, key: jax.Array, step: jax.Array, peers: Peers
     ) -> PyTree:
-        outputs, _ = forward.call(variables, rows.inputs, {}, key)
+        try:
+            outputs, _ = forward.call(variables, rows.inputs, {}, key)
+        except TypeError:
+            # Collators add this entry. A model that takes it has been given it.
+            if not (isinstance(rows.given_inputs, Keywords) and "labels" in rows.given_inputs):
+                raise
+            outputs, _ = forward.call(variables, (inputs_of(rows.given_inputs, "labels"),), {}, key)
         _check_rows(outputs, rows)
         return peers.concatenate(outputs) if row_arrays(rows) else outputs
 
-    parts = inputs if isinstance(inputs, Iterator) else [inputs]
-    batches = (batch for part in parts for batch in ArrayData(part, (), batch_size))
+    batches, split = _batches(inputs, targets, batch_size)
     runner = BatchRunner(outputs_of, placement_for(layout, devices), warn=devices is not None)
-    results = runner.results(variables, splits, batches, jax.random.key(0), 0)
-    if not (found := [outputs for _, outputs in results]):
+    results = runner.results(variables, splits, batches, jax.random.key(0), 0, split=split)
+    found = [outputs for _, outputs in results]
+    if not found:
         raise ValueError("inputs is empty: the iterator gave nothing; it may have been used up")
     return joined(found, "predict")
+
+
+def _batches(
+    inputs: PyTree, targets: str | Sequence[str] | None, batch_size: int
+) -> tuple[Data, Split | None]:
+    """Returns data of the inputs, and what makes a pair of each of its batches."""
+    if _is_loader(inputs) or (targets is not None and isinstance(inputs, list | tuple)):
+        return inputs, functools.partial(_without_targets, targets=targets or ())
+    parts = inputs if isinstance(inputs, Iterator) else [inputs]
+    if targets is not None:
+        parts = (inputs_of(part, targets) for part in parts)
+    return (batch for part in parts for batch in ArrayData(part, (), batch_size)), None
+
+
+def _is_loader(inputs: object) -> bool:
+    if isinstance(inputs, Iterator | Mapping | Sequence) or hasattr(inputs, "__array__"):
+        return False
+    return isinstance(inputs, Iterable) and jax.tree_util.all_leaves([inputs])
+
+
+def _without_targets(batch: PyTree, targets: str | Sequence[str]) -> tuple[PyTree, PyTree]:
+    if isinstance(batch, Mapping) or targets:
+        return inputs_of(batch, targets), ()
+    if type(batch) not in (tuple, list):
+        return batch, ()
+    if len(batch) not in (1, 2):
+        raise ValueError(
+            f"expected inputs or (inputs, targets) but got {len(batch)} items: "
+            "group several inputs, as in ((a, b, c), ())"
+        )
+    return batch[0], ()
 
 
 def _check_rows(outputs: PyTree, rows: Batch) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from flax_extra._internal.batch import Batch
 from flax_extra._runtime.compiled import shapes_of, warn_of_many_shapes
 from flax_extra._runtime.in_flight import InFlight
-from flax_extra.data import Cursor
+from flax_extra.data import Cursor, Split
 from flax_extra.sharding import Peers, Placement, Splits
 from flax_extra.state import Layout
 from flax_extra.step import explained
@@ -55,6 +55,7 @@ class BatchRunner:
         step: int,
         n_batches: int | None = None,
         *,
+        split: Split | None = None,
         is_preemptible: bool = False,
     ) -> Generator[tuple[int, PyTree], None, None]:
         """Yields each batch's number of rows, and its results on the host.
@@ -72,6 +73,7 @@ class BatchRunner:
         cursor = Cursor(
             data,
             placement,
+            split=split,
             wait_for_devices=in_flight.wait,
             is_preemptible=is_preemptible,
             drops_padding=True,

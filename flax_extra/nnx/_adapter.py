@@ -74,7 +74,9 @@ class Adapter:
         name = getattr(self._make_model, "__name__", self._make_model)
         return f"Adapter({name}, keep_modes={self._keep_modes})"
 
-    def init(self, rngs: Keys | jax.Array, *inputs: PyTree) -> dict[str, PyTree]:
+    def init(
+        self, rngs: Keys | jax.Array, *inputs: PyTree, **keywords: PyTree
+    ) -> dict[str, PyTree]:
         """Builds the model, and returns its variables. NNX needs no inputs for that."""
         # What `make_model` reads may have changed since the last run, as in a notebook.
         vars(self).pop("_skeleton", None)
@@ -165,6 +167,7 @@ class Adapter:
         self,
         training: bool,
         variables: Variables,
+        /,
         *inputs: PyTree,
         rngs: Keys | None = None,
         mutable: Filter = False,

@@ -16,6 +16,7 @@ from flax import linen as nn
 from flax.core.scope import DenyList, Filter, in_filter, subtract_filters
 from flax.traverse_util import flatten_dict
 
+from flax_extra._internal.batch import call_on_inputs
 from flax_extra._internal.jax_internals import dce_jaxpr
 from flax_extra.precision import Policy
 from flax_extra.random import into_collection
@@ -190,7 +191,7 @@ class Forward:
         keywords |= request.kwargs
         try:
             with call.following():
-                result = self._apply(request.variables, *request.args, **keywords)
+                result = call_on_inputs(self._apply, request.variables, request.args, keywords)
         except MISSING_VARIABLE as error:
             if not (request.rules.training and call.changes):
                 raise

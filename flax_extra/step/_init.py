@@ -9,6 +9,7 @@ from flax.core.scope import Variable
 from flax.core.tracers import current_trace
 from flax.traverse_util import flatten_dict
 
+from flax_extra._internal.batch import call_on_inputs
 from flax_extra.step._apply import without_jit
 from flax_extra.step._methods import Wrappers, wrapping
 from flax_extra.step._switches import MethodCall, Mode
@@ -28,17 +29,17 @@ def init_for_training(init: Init, stored: Variables | None = None) -> Init:
     """
     init = without_jit(init)
 
-    def initialise(*arguments: PyTree) -> Variables:
+    def initialise(rngs: PyTree, *inputs: PyTree) -> Variables:
         in_training = _InitWatch(training=True)
         with watching(in_training):
-            variables: Variables = init(*arguments)
+            variables: Variables = call_on_inputs(init, rngs, inputs, {})
         if not (in_training.has_set_a_switch and isinstance(variables, Mapping)):
             return variables
         has_more = stored is not None and flatten_dict(variables).keys() - flatten_dict(stored)
         if not (has_more or in_training.has_skipped_a_write or _has_own_state(variables)):
             return variables  # Most models need no second trace.
         with watching(_InitWatch(training=False)):
-            as_it_stands = init(*arguments)
+            as_it_stands = call_on_inputs(init, rngs, inputs, {})
         completed: Variables = _completed(as_it_stands, variables, stored)
         return completed
 

@@ -1,6 +1,6 @@
 """What to train."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import get_args
 
@@ -9,7 +9,7 @@ import optax
 from flax_extra._internal.checks import check_optimizer, one_of, whole_number
 from flax_extra._internal.describe import describe_call
 from flax_extra._internal.whole_set import WholeSet
-from flax_extra.data import check_iterable
+from flax_extra.data import check_iterable, split_by
 from flax_extra.precision import Policy, as_policy
 from flax_extra.step._apply import check_function
 from flax_extra.step._freezing import check_trainable
@@ -37,6 +37,8 @@ class TrainTask:
         loss: Gets `(*outputs, *targets)`, or is an `objective`. It returns the mean over the batch,
             or `(mean, weight)` when averaging over something other than examples, such as tokens.
         data: Yields `(inputs, targets)` batches.
+        targets: A key, or a tuple of keys, if each batch is one `Mapping`. Those entries are the
+            targets, and the others reach `init` and `apply` as keyword arguments.
         metrics: Names and functions, called as the loss is, to report on the training batches.
         precision: A `Policy` or a dtype's name, for mixed precision. `"float16"` brings dynamic
             loss scaling, unless the optimizer has a loss scale of its own.
@@ -54,6 +56,7 @@ class TrainTask:
     loss: Loss
     data: Data
     _: KW_ONLY
+    targets: str | Sequence[str] | None = None
     metrics: Mapping[str, Metric] | None = None
     precision: Policy | str | None = None
     n_micro_batches: int = 1
@@ -65,6 +68,7 @@ class TrainTask:
         check_function("apply", self.apply)
         check_function("loss", self.loss)
         check_iterable(self.data)
+        split_by(self.targets)
         check_metrics(self.metrics or {})
         check_metric_names(self.metrics or {})
         whole_number("n_micro_batches", self.n_micro_batches)

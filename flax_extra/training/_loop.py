@@ -5,7 +5,7 @@ import math
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import jax
 import numpy as np
@@ -19,7 +19,7 @@ from flax_extra._runtime.memory import explaining_exhaustion
 from flax_extra._runtime.processes import gather_bytes, meet
 from flax_extra._runtime.stopping import Stopper
 from flax_extra.checkpoint import Reader
-from flax_extra.data import Cursor, Fetched, as_side
+from flax_extra.data import Cursor, Fetched, as_side, inputs_of, split_by
 from flax_extra.sharding import Placement
 from flax_extra.state import Checkpoint, Progress
 from flax_extra.step import (
@@ -129,9 +129,13 @@ class TrainLoop:
         self._stopper = Stopper()
         # Waiting less often speeds a tiny model up, but `on_step` should not lag far behind.
         in_flight: InFlight[Dispatch] = InFlight(16) if on_step is None else InFlight()
+        targets = task.targets if isinstance(task, TrainTask) else None
+        if targets is not None and isinstance(input_sample, Mapping):
+            input_sample = inputs_of(input_sample, targets)
         self._cursor = Cursor(
             task.data,
             placement,
+            split=split_by(targets),
             wait_for_devices=in_flight.wait,
             # A divergence goes unseen for as long as its step is in flight.
             on_window=lambda n_steps: in_flight.allow(n_steps // 3),
