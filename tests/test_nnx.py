@@ -529,11 +529,35 @@ class LeftOn(Net):
         return self.Dense_1(self.dropout(self.Dense_0(x), deterministic=False))
 
 
+class ByHand(nnx.Module):
+    def __init__(self, rngs):
+        self.rngs = rngs
+
+    def __call__(self, x):
+        return x * jax.random.bernoulli(self.rngs.dropout(), shape=x.shape)
+
+
+class ByHandWithGivenKeys(nnx.Module):
+    def __call__(self, x, rngs):
+        return x * jax.random.bernoulli(rngs.dropout(), shape=x.shape)
+
+
+def test_noise_from_another_stream_is_no_dropout():
+    class Sampler(ByHand):
+        def __call__(self, x):
+            return x + jax.random.normal(self.rngs.noise(), x.shape)
+
+    assert (predict(adapt(Sampler).apply, {"params": {}}, X, devices=1) != X).all()
+
+
 def _bridged_dropout(rngs):
     return nnx.bridge.ToNNX(nn.Dropout(0.5, deterministic=False), rngs=rngs).lazy_init(X)
 
 
-@pytest.mark.parametrize("make", [partial(LeftOn, dropout=0.5), _bridged_dropout])
+@pytest.mark.parametrize(
+    "make",
+    [partial(LeftOn, dropout=0.5), _bridged_dropout, ByHand, lambda _: ByHandWithGivenKeys()],
+)
 def test_dropout_that_evaluation_cannot_switch_off_is_refused(make):
     model = adapt(make)
     variables = model.init(jax.random.key(0))

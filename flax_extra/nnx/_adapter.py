@@ -1,5 +1,6 @@
 """Builds an NNX model from its variables at each call, and calls it in the right mode."""
 
+import contextlib
 import inspect
 import re
 import warnings
@@ -17,7 +18,7 @@ from flax_extra.nnx._layers import (
     check_no_layer_evaluates,
     fix_statistics,
     keep_modes,
-    watch_dropout,
+    watching_dropout,
 )
 from flax_extra.nnx._variables import (
     Keys,
@@ -244,14 +245,16 @@ class Adapter:
             module.train()
         call.set_unbound(training, training=training)
         fix_statistics(module, frozen)
+        watch: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if task is not None and not task.rules.training:
-            watch_dropout(module)
+            watch = watching_dropout(module, call, task)
         elif task is not None and not is_lenient:
             self._check_no_fp8_scales()
         before = values_of(nnx.state(module))
         if "rngs" in inspect.signature(module.__call__).parameters:
             call.kwargs["rngs"] = nnx.Rngs(**{"default": key_for("default", (), rngs), **rngs})
-        outputs, *sown = _capturing(module, *call.args, **call.kwargs)
+        with watch:
+            outputs, *sown = _capturing(module, *call.args, **call.kwargs)
         after = values_of(nnx.state(module), *sown)
         if task is not None:
             after = checked(before, after, mutable, task)

@@ -1,7 +1,8 @@
 """Puts the layers of an NNX model in their modes. The model is a copy, made for one call."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from flax import nnx
@@ -51,12 +52,22 @@ def fix_statistics(module: nnx.Module, frozen: Collection[str]) -> None:
             _edit_calls(layer, _evaluate)
 
 
-def watch_dropout(module: nnx.Module) -> None:
-    """Has the task check each dropout layer's call, whose arguments may override its mode."""
+@contextlib.contextmanager
+def watching_dropout(module: nnx.Module, call: MethodCall, task: ModelCall) -> Iterator[None]:
+    """Tells the task of dropout in evaluation: a layer's, or that written by hand."""
+    held = [call.kwargs.get("rngs")]
     for _, layer in nnx.iter_modules(module):
-        is_dropout = isinstance(layer, nnx.Dropout | nnx.MultiHeadAttention)
-        if is_dropout and has_effect(_dropout_rate(layer)):
+        if not isinstance(layer, nnx.Dropout | nnx.MultiHeadAttention):
+            held += vars(layer).values()
+        elif has_effect(_dropout_rate(layer)):  # The arguments of a call may override its mode.
             _edit_calls(layer, _check_dropout)
+    streams = [vars(value).get("dropout") if type(value) is nnx.Rngs else value for value in held]
+    counters = [s.count for s in streams if isinstance(s, nnx.RngStream) and s.tag == "dropout"]
+    counts = [(counter, counter.get_raw_value()) for counter in counters]
+    yield
+    has_drawn = any(counter.get_raw_value() is not count for counter, count in counts)
+    if has_drawn and not call.parameters:
+        task.note_dropout_key(f"the {type(module).__name__}")
 
 
 def _evaluate(_layer: nnx.Module, call: MethodCall) -> None:

@@ -131,6 +131,11 @@ class ModelCall:
             return False
         raise ModelError(dropout_message(layer))
 
+    def note_dropout_key(self, module: str) -> None:
+        """Notes that a module drew from the stream `dropout`, as dropout written by hand does."""
+        if not (self._frames[-1].has_switch or self._expects_dropout()):
+            self.dropout_suspect = module
+
     def check_loss_is_kept(self, name: str, *, is_stored: bool) -> None:
         """Raises if a loss is sown in training where it cannot be added."""
         if not self.rules.training or self.rules.is_lenient or not self._frames[-1].is_own:
@@ -334,8 +339,8 @@ class ModelCall:
     def _make_rng(self, module: nn.Module, name: str = "params") -> jax.Array:
         if not module.has_rng(name):
             self.missing_streams.add(name)
-        if name == "dropout" and not (self._frames[-1].has_switch or self._expects_dropout()):
-            self.dropout_suspect = described(module)
+        if name == "dropout":
+            self.note_dropout_key(described(module))
         key: jax.Array = type(module).make_rng(module, name)
         return key
 
