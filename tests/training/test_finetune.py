@@ -76,6 +76,7 @@ def test_an_int8_base_with_float_adapters_trains(precision, tmp_path):
 def test_frozen_batch_statistics_stay_bit_identical():
     model = Net(batch_norm=True)
     variables = random_variables(model, arrays(2)[0])
+    variables["batch_stats"] = jax.tree.map(abs, variables["batch_stats"])  # One is a variance.
 
     def statistics(trainable):
         task = {"trainable": trainable, "n_micro_batches": 2}
