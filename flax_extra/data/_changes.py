@@ -12,7 +12,7 @@ from flax_extra.data._epochs import Epochs
 from flax_extra.data._feed import Feed
 from flax_extra.data._position import Counts, Position
 
-_START_OVER = "pass skip_on_resume=False to start the data from its beginning"
+_START_OVER = "give TrainLoop skip_on_resume=False to start the data from its beginning"
 
 
 class Lost(NamedTuple):

@@ -48,6 +48,8 @@ class Cursor:
         drops_padding: Whether the data is scored, so that each row must count once. The rows that
             a sampler repeats to fill its shares are then left out, and batches that all processes
             yield whole are shared out.
+        may_start_over: Whether `seek` starts changed data from its beginning, where it has no right
+            position, and does not refuse.
         announce: Prints a notice.
     """
 
@@ -62,6 +64,7 @@ class Cursor:
         stop: StopRequest | None = None,
         is_preemptible: bool = False,
         drops_padding: bool = False,
+        may_start_over: bool = False,
         announce: Callable[[str], None] = print,
     ) -> None:
         if stop is None and is_preemptible:
@@ -73,6 +76,7 @@ class Cursor:
         self._seeker = Seeker(epochs)
         self._feed = Feed(epochs, self._seeker, self._stop)
         self._changes = Changes(epochs, self._feed)
+        self._may_start_over = may_start_over
         self._is_new = True
         # A resume that was refused, and its `data_state`. A run that is over needs no data.
         self._refusal: ValueError | None = None
@@ -90,7 +94,7 @@ class Cursor:
         `pass_over_used` or the next fetch.
 
         If the data has changed so that no position in it is right, a resume is refused only once
-        it needs a batch. Without `skip`, such data starts from its beginning.
+        it needs a batch.
 
         Raises:
             ValueError: If the data cannot go there. Nothing has changed then.
@@ -103,15 +107,15 @@ class Cursor:
         if not isinstance(found, Lost):
             self._go_to(self._seeker.completed(found), skip=advances, is_resume=is_resume)
             self._refusal = None
-        elif is_resume and not (skip and found.remedy):
+        elif self._may_start_over or not found.remedy:
             self._settings.announce(f"The data starts from its beginning, as {found.change}.")
+            if not is_resume:
+                self.seek(Checkpoint(0), skip=True)
         elif is_resume:
             self._refusal = found.refusal()
             self._refused_state = checkpoint.data_state
-        elif found.remedy:
-            raise found.refusal()
         else:
-            self.seek(Checkpoint(0), skip=True)
+            raise found.refusal()
 
     def sample(self, number: int) -> Fetched | None:
         """Returns some batch without using it up or skipping any, or `None` as `take` does."""

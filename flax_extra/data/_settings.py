@@ -68,7 +68,8 @@ class DataSettings:
             self.announce(
                 f"The data has no state that holds its place, so it is advanced past the "
                 f"{target.counts.n_used} batches already used (skip_on_resume=False turns this "
-                "off)."
+                "off). If it reshuffles from global random state, what the run stored of that "
+                "state is put back first."
             )
         self.announce_changes(target, ADVANCED_BY_ROWS)
         if not (self.has_same_first_rows(target) or self.is_rebatched(target) or target.ends_epoch):

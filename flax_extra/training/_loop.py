@@ -73,6 +73,8 @@ class TrainLoop:
         on_step: Called with a `Progress` for every step, in order, a few steps late.
         n_steps_per_dispatch: Runs up to this many steps in one compiled call, for tiny models.
         skip_on_resume: Whether a resume advances data that has no state past the batches used.
+            If false, such data starts from its beginning, as does data that has changed so that
+            no position in it is right.
         look_ahead: Whether to fetch the next batch ahead of a checkpoint, to learn if it is the
             last. Turn it off for data that depends on the newest weights.
         donate_checkpoints: Whether a checkpoint holds the loop's own arrays in place of a copy.
@@ -140,6 +142,7 @@ class TrainLoop:
             # A divergence goes unseen for as long as its step is in flight.
             on_window=lambda n_steps: in_flight.allow(n_steps // 3),
             stop=self._stopper,
+            may_start_over=not skip_on_resume,
             announce=self._announce,
         )
         key = as_key(rnkey)

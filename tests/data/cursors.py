@@ -45,6 +45,7 @@ class Run:
             placement or AllDevices(),
             wait_for_devices=self._wait,
             stop=self.stop,
+            may_start_over=not skip,
             announce=self.notices.append,
             **options,
         )

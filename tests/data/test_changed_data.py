@@ -171,6 +171,15 @@ def test_the_loop_refuses_only_a_run_that_has_steps_left(tmp_path):
         linear_loop(data[1:], reader, n_steps=3)
     loop = linear_loop(data[1:], reader, n_steps=4, skip_on_resume=False)
     assert next(loop).data_state["n_used"] == 1
+    loop.continue_from(checkpoint)
+    assert next(loop).data_state["n_used"] == 1
+
+
+def test_a_refused_rollback_leaves_the_loop_where_it_was():
+    data = batches(*[4] * 6)
+    checkpoint = last(linear_loop(data, n_steps=2))
+    loop = linear_loop(data[1:], n_steps=4)
+    next(loop)
     with pytest.raises(ValueError, match="has shrunk"):
         loop.continue_from(checkpoint)
     assert next(loop).data_state["n_used"] == 2
