@@ -97,6 +97,23 @@ def test_an_objective_that_compares_examples_needs_one_batch_or_per_batch():
     assert parts.metric("median") == pytest.approx(np.median(LOGITS.reshape(5, -1), 1).mean())
 
 
+def test_a_metric_of_the_first_row_is_not_taken_for_one_of_the_set():
+    def first(logits, _):
+        return logits[0].sum()
+
+    with pytest.raises(ValueError, match=r"'first'.*picks rows.*per_batch"):
+        evaluator({"first": first}, ArrayData(X, LABELS, 1))(CHECKPOINT)
+    found = evaluator({"first": per_batch(first)}, ArrayData(X, LABELS, 1))(CHECKPOINT)
+    assert found.metric("first") == pytest.approx(LOGITS.sum(1).mean(), rel=1e-5)
+
+
+def test_a_batch_may_be_one_mapping():
+    data = [{"x": X[rows], "labels": LABELS[rows]} for rows in (slice(20), slice(20, None))]
+    task = EvalTask(scale, {"r2": r2, "f1": macro_f1}, data, targets="labels")
+    found = EvalLoop(task, 0, devices=1)(CHECKPOINT).metrics["eval"]
+    assert found == pytest.approx({"r2": OF_ALL_OUTPUTS["r2"][1], "f1": OF_SUMS["f1"][1]}, rel=1e-5)
+
+
 def test_a_metric_that_is_written_for_one_batch_size_is_averaged():
     metrics = {"picked": lambda z, y: z[np.arange(5), y].mean()}
     found = evaluator(metrics, ArrayData(X, LABELS, 5))(CHECKPOINT)

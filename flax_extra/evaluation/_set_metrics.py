@@ -25,6 +25,7 @@ from flax_extra.step import (
     Scored,
     Scores,
     Scoring,
+    TraceMismatchError,
     as_arguments,
     is_objective,
 )
@@ -112,7 +113,11 @@ class SetMetrics:
             outputs = scoring.outputs if self._whole_set or pooling.on_outputs else ()
             return (scoring, named), (scoring.sown_loss, outputs if self._whole_set else ())
 
-        named, statistics, (sown, outputs) = pooling.measure(score)
+        try:
+            named, statistics, (sown, outputs) = pooling.measure(score)
+        except TraceMismatchError:
+            reason = f"and its sums cannot be found in a batch of {rows.n_rows}"
+            raise _refusal(min(pooling.pooled), "the shape of the batch", reason) from None
         if sown is not None and SOWN_LOSS not in [*self._order, *named, *pooling.pooled]:
             named = {**named, SOWN_LOSS: Mean(sown)}
         targets = Batch((), rows.given_targets).map_rows(peers.concatenate)
@@ -144,6 +149,9 @@ class SetMetrics:
             for name, cause in plan.pooling.inseparable.items():
                 raise _refusal(name, cause, "and it is computed inside an objective or the model")
             for name, cause in plan.pooling.on_outputs.items():
+                # Such as `outputs[0]`, which may be meant for each batch of one example.
+                if cause in ("slice", "dynamic_slice"):
+                    raise _refusal(name, cause, "and it picks rows by their place in the batch")
                 if n_bytes > _MOST_KEPT_BYTES:
                     reason = f"and the set's outputs take more than {_MOST_KEPT_BYTES >> 20} MiB"
                     raise _refusal(name, cause, reason)

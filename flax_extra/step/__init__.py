@@ -17,6 +17,7 @@ from flax_extra.step._contract import (
     strongly_typed,
 )
 from flax_extra.step._default import DefaultStep
+from flax_extra.step._dependence import TraceMismatchError
 from flax_extra.step._freezing import Frozen
 from flax_extra.step._init import init_for_training
 from flax_extra.step._modes import Modes, modes
@@ -56,6 +57,7 @@ __all__ = [
     "StreamNames",
     "Streams",
     "TaskStep",
+    "TraceMismatchError",
     "TrainTask",
     "all_finite",
     "as_arguments",

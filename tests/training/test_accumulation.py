@@ -319,3 +319,10 @@ def test_a_models_callback_runs_once_for_each_part_of_a_masked_mean():
     next(loop_of(masked_mean, apply=apply, n_micro_batches=2))
     jax.effects_barrier()
     assert calls == [8, 8]
+
+
+def test_a_batch_may_be_one_mapping():
+    data = [{"x": X, "labels": LABELS}]
+    task = TrainTask(linear, optax.sgd(1.0), contrastive, data, targets="labels", n_micro_batches=2)
+    checkpoint = next(TrainLoop({"params": PARAMS}, task, KEY, devices=1, stdout=False))
+    assert_is_whole_step(checkpoint, on_whole(contrastive))
