@@ -139,6 +139,11 @@ def is_under(eqn: JaxprEqn, transformation: str) -> bool:
     return any(type(entry) is type(wanted) and entry == wanted for entry in entries)
 
 
+def has_effects(eqn: JaxprEqn) -> bool:
+    """Whether the equation does more than give results, as a callback or a write to a ref does."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+
+
 def bind(eqn: JaxprEqn, *operands: ArrayLike, **changes: object) -> list[jax.Array]:
     """Applies the equation's primitive to new operands, with some of its parameters changed."""
     params = eqn.primitive.get_bind_params({**eqn.params, **changes})
@@ -148,13 +153,13 @@ def bind(eqn: JaxprEqn, *operands: ArrayLike, **changes: object) -> list[jax.Arr
 
 def bind_in_context(eqn: JaxprEqn, *operands: ArrayLike) -> list[jax.Array]:
     """As `bind`, with the settings and the source line that the equation was traced with."""
-    with _context_of(eqn):
+    with context_of(eqn):
         return bind(eqn, *operands)
 
 
 @contextlib.contextmanager
-def _context_of(eqn: JaxprEqn) -> Iterator[None]:
-    # Profiles and error messages go on pointing at the model's own lines.
+def context_of(eqn: JaxprEqn) -> Iterator[None]:
+    """Traces as the equation was, so that profiles and errors point at the model's own lines."""
     names = current_name_stack() + eqn.source_info.name_stack
     origin = user_context(eqn.source_info.traceback, name_stack=names)
     with origin, eqn.ctx.manager:
@@ -206,7 +211,7 @@ def evaluate(
 
     for index, eqn in enumerate(inner.eqns):
         operands = [read(atom) for atom in eqn.invars]
-        with _context_of(eqn):
+        with context_of(eqn):
             if (index,) in rules:
                 extra = [extras[index,]] if (index,) in extras else []
                 results = rules[index,](eqn, *operands, *extra)
@@ -264,6 +269,12 @@ def _enter(
             }
             return list(jax.checkpoint(functools.partial(run, 0), **options)(*operands))
     return run(0, *operands)
+
+
+def scan_with_body(eqn: JaxprEqn, operands: Sequence[jax.Array], body: Rule) -> list[jax.Array]:
+    """Runs a scan with `body`, which takes and returns what the scan's own jaxpr does."""
+    with context_of(eqn):
+        return _scan(eqn, list(operands), lambda *args, extras: body(*args), {})
 
 
 def _scan(

@@ -1,6 +1,7 @@
 """Compiles and times a model's forward pass and its training step."""
 
 import itertools
+import sys
 import time
 from collections.abc import Callable
 
@@ -10,11 +11,11 @@ import optax
 
 from flax_extra._internal.batch import Batch
 from flax_extra._internal.checks import whole_number
-from flax_extra._runtime.memory import explaining_exhaustion
+from flax_extra._runtime.memory import bytes_per_device, explaining_exhaustion
 from flax_extra.benchmark import _fit
 from flax_extra.benchmark._flops import count_flops, flops_of, without_tuned_paths
 from flax_extra.benchmark._measurement import Measurement
-from flax_extra.benchmark._memory import ADVICE, bytes_per_device, check_memory
+from flax_extra.benchmark._memory import ADVICE, check_memory
 from flax_extra.data import as_batch
 from flax_extra.precision import Policy, allowing_fused_attention, as_policy
 from flax_extra.sharding import Placement
@@ -83,6 +84,7 @@ def measure(
             devices=devices,
             stdout=False,
             donate_checkpoints=True,
+            memory_limit=sys.maxsize,  # What is measured is the plain step, never one with remat.
         )
 
     with explaining_exhaustion(f"the full path does not fit in memory: {ADVICE}", ValueError):

@@ -1,19 +1,10 @@
-"""How much memory arrays take, and whether a device has that much."""
+"""Whether a device has room for what is to be measured."""
 
-import math
 import os
 
 import jax
 
-from flax_extra.typing import PyTree
-
 ADVICE = "use a smaller batch or smaller inputs"
-
-
-def bytes_per_device(tree: PyTree) -> int:
-    """Returns what one device holds of a tree of placed arrays."""
-    arrays = jax.tree.leaves(tree)
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
 
 
 def check_memory(what: str, n_bytes: int, platform: str) -> None:

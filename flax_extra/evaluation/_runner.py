@@ -1,5 +1,6 @@
 """Runs a function of a model's variables over batches, for evaluation and for prediction."""
 
+import functools
 import sys
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 
@@ -12,7 +13,7 @@ from flax_extra._runtime.in_flight import InFlight
 from flax_extra.data import Cursor, Split
 from flax_extra.sharding import Peers, Placement, Splits
 from flax_extra.state import Layout
-from flax_extra.step import explained
+from flax_extra.step import explained, may_have_large_logits, with_blockwise_logits
 from flax_extra.typing import Data, Devices, PyTree, Strategy, Variables
 
 OnDevice = Callable[[Variables, Batch, jax.Array, jax.Array, Peers], PyTree]
@@ -101,9 +102,11 @@ class BatchRunner:
 
         def on_device(shared: PyTree, rows: Batch, peers: Peers) -> PyTree:
             variables, key, step = shared
-            return self._on_device(
-                peers.unannotated(variables), rows, peers.own_key(key), step, peers
-            )
+            arguments = peers.unannotated(variables), rows, peers.own_key(key), step, peers
+            run = functools.partial(self._on_device, *arguments)
+            if may_have_large_logits(variables, rows):
+                return with_blockwise_logits(run, placement.n_shards)
+            return run()
 
         def eval_step(
             variables: Variables, key: jax.Array, step: jax.Array, number: jax.Array, batch: Batch

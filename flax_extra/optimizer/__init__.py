@@ -4,6 +4,7 @@ from flax_extra.optimizer._average import average_weights
 from flax_extra.optimizer._average import check_average_is_outermost as check_average_is_outermost
 from flax_extra.optimizer._gradients import needs_term_count as needs_term_count
 from flax_extra.optimizer._gradients import pooled_value_and_grad as pooled_value_and_grad
+from flax_extra.optimizer._gradients import preconditioned as preconditioned
 from flax_extra.optimizer._gradients import value_and_grad
 from flax_extra.optimizer._gradients import with_term_count as with_term_count
 from flax_extra.optimizer._loss_scale import (

@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from flax_extra._internal import checks
-from flax_extra._internal.trees import nodes_of_type
+from flax_extra._internal.trees import by_name, nodes_of_type
 from flax_extra.optimizer._loss_scale import current_scale, find_loss_scale
 from flax_extra.optimizer._singd._backward import Backward, Pool, Result
 from flax_extra.optimizer._singd._curvature import Curvature, weigh
@@ -118,6 +118,12 @@ def pooled_value_and_grad(
         return (result.loss, result.aux), grads, curvature
 
     return evaluate
+
+
+def preconditioned(params: Params, opt_state: optax.OptState) -> list[jax.Array]:
+    """The kernels whose inputs and output gradients SINGD must see."""
+    names = {layer.name for group in _singd_states(opt_state) for layer in group.plan.layers}
+    return [leaf for name, leaf in by_name(params).items() if name in names]
 
 
 def needs_term_count(opt_state: optax.OptState) -> bool:

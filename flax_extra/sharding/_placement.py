@@ -40,7 +40,7 @@ class Placement:
         self.layout, self._mesh, self._batch_axes = resolve(devices, strategy, axis_name)
         self.devices = tuple(self._mesh.devices.flat)
         self._axis_sizes = dict(self._mesh.shape)
-        self._n_batch_parts = math.prod(self._axis_sizes[axis] for axis in self._batch_axes)
+        self.n_batch_parts = math.prod(self._axis_sizes[axis] for axis in self._batch_axes)
         self._is_users_mesh = isinstance(self.layout.devices, Mesh)
         # The step is traced later, perhaps outside the block that set these.
         self._logical_rules = nn.get_logical_axis_rules()
@@ -58,8 +58,13 @@ class Placement:
     def replicated(self) -> Sharding:
         return self._sharding(())
 
+    @property
+    def n_shards(self) -> int:
+        """The parts in which the compiler holds the rows that `spread` gives to its work."""
+        return 1 if self.layout.strategy == "pmap" else self.n_batch_parts
+
     def divides(self, n_rows: int) -> bool:
-        return n_rows % self._n_batch_parts == 0
+        return n_rows % self.n_batch_parts == 0
 
     def by_rows(self, axis: int = 0) -> Sharding:
         return self._sharding((*[()] * axis, self._batch_axes))
@@ -159,7 +164,7 @@ class Placement:
 
     def gathered(self, weights: T, shardings: PyTree) -> T:
         """Undoes the split of "fsdp". Left to itself, XLA would move the activations instead."""
-        if self.layout.strategy != "fsdp" or self._n_batch_parts == 1:
+        if self.layout.strategy != "fsdp" or self.n_batch_parts == 1:
             return weights
 
         def gather(leaf: jax.Array, sharding: NamedSharding) -> jax.Array:
@@ -214,7 +219,7 @@ class Placement:
 
     def spread(self, work: Callable[[S, Batch, Peers], T], shared: S, batch: Batch) -> T:
         """Traces `work(shared, rows, peers)`, which must return the same on all its peers."""
-        peers = Peers(self._n_batch_parts, self._batch_axes)
+        peers = Peers(self.n_batch_parts, self._batch_axes)
         if self.layout.strategy != "pmap" or peers.size == 1 or not self.divides(batch.n_rows):
             whole = batch.map_rows(self.keep_by_rows)
             return self.as_one_device(lambda: work(shared, whole, Peers()))
@@ -242,7 +247,7 @@ class Placement:
 
     def keep_by_rows(self, array: jax.Array, axis: int = 0) -> jax.Array:
         """Asks the compiler to shard rows. Unlike `device_put`, it can do so unevenly."""
-        if self._n_batch_parts == 1 or array.shape[axis] < self._n_batch_parts:
+        if self.n_batch_parts == 1 or array.shape[axis] < self.n_batch_parts:
             return array
         kept: jax.Array = jax.lax.with_sharding_constraint(array, self.by_rows(axis))
         return kept

@@ -4,6 +4,7 @@ The other packages use these names. Users find theirs in `flax_extra.training`.
 """
 
 from flax_extra.step._apply import Forward, as_arguments, check_function, explained
+from flax_extra.step._blockwise import may_have_large_logits, with_blockwise_logits
 from flax_extra.step._call import ModelCall, ModelError, has_effect
 from flax_extra.step._collections import FP8_SCALES, WRITTEN_PARAMS, mutable_filter
 from flax_extra.step._contract import (
@@ -69,6 +70,7 @@ __all__ = [
     "has_effect",
     "init_for_training",
     "is_objective",
+    "may_have_large_logits",
     "modes",
     "mutable_filter",
     "objective",
@@ -76,4 +78,5 @@ __all__ = [
     "switches",
     "update_optimizer",
     "watching",
+    "with_blockwise_logits",
 ]

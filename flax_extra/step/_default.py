@@ -99,6 +99,16 @@ class DefaultStep:
         check_average_is_outermost(state.optimizer_state)
         self._to_conjugate = needing_conjugation(self._optimizer, state.params)
 
+    @property
+    def rematerialises(self) -> bool:
+        return bool(self._task.remat)
+
+    def with_task(self, task: TrainTask) -> Self:
+        """Returns the reviewed step for a task that differs only in how it saves memory."""
+        other = copy.copy(self)
+        other._task = task
+        return other
+
     def on(self, placement: Placement) -> Self:
         other = copy.copy(self)
         other._placement = placement

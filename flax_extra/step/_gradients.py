@@ -27,12 +27,14 @@ from flax_extra.optimizer import (
     find_loss_scale,
     needs_term_count,
     pooled_value_and_grad,
+    preconditioned,
     weigh,
     with_term_count,
 )
 from flax_extra.sharding import Peers, Placement
 from flax_extra.state import TrainState
 from flax_extra.step._apply import Forward
+from flax_extra.step._blockwise import may_have_large_logits, with_blockwise_logits
 from flax_extra.step._collections import FP8_SCALES
 from flax_extra.step._contract import LOSS, SOWN_LOSS, same_types
 from flax_extra.step._dependence import TraceMismatchError
@@ -40,6 +42,7 @@ from flax_extra.step._freezing import keeping_frozen_statistics
 from flax_extra.step._micro_batches import MicroBatches
 from flax_extra.step._objective import is_objective
 from flax_extra.step._pooling import SOWN, Formula, Planner, Pooling, Scored, count_terms
+from flax_extra.step._remat import rematerialised
 from flax_extra.step._scores import Mean, Scores
 from flax_extra.step._scoring import Scoring
 from flax_extra.step._tasks import TrainTask, check_metric_names
@@ -398,7 +401,13 @@ class _Passes:
             written = {name: leaf for name, leaf in model.written.items() if name in trainable}
             return (scoring, named), (model_state, written)
 
-        return self.pooling.measure(score)
+        measure = functools.partial(self.pooling.measure, score)
+        weights = jax.eval_shape(self.step.whole, self.state.params), state.model_state
+        if may_have_large_logits(weights, rows):
+            tapped = preconditioned(state.params, self.state.optimizer_state)
+            n_shards = self.step.placement.n_shards
+            measure = functools.partial(with_blockwise_logits, measure, n_shards, tapped)
+        return rematerialised(measure) if self.step.task.remat else measure()
 
 
 def _is_split_among_devices(placement: Placement, batch: Batch) -> bool:

@@ -49,6 +49,8 @@ class TrainTask:
             function `(path, leaf) -> bool`. The others are frozen. By default all train.
         skip_non_finite: How many steps in a row may be skipped because their loss or gradients
             are not finite. A skipped step uses up its batch, and changes no state.
+        remat: Whether the backward pass computes most activations again, in place of keeping them.
+            By default it does only if the step would not fit the loop's `memory_limit` otherwise.
     """
 
     apply: Apply
@@ -63,6 +65,7 @@ class TrainTask:
     reduction: Reduction = "mean"
     trainable: Trainable | None = None
     skip_non_finite: int = 0
+    remat: bool | None = None
 
     def __post_init__(self) -> None:
         check_function("apply", self.apply)
@@ -74,6 +77,8 @@ class TrainTask:
         whole_number("n_micro_batches", self.n_micro_batches)
         whole_number("skip_non_finite", self.skip_non_finite, minimum=0)
         one_of("reduction", self.reduction, get_args(Reduction))
+        if not isinstance(self.remat, bool | None):
+            raise ValueError(f"remat must be True, False or None, but got {self.remat!r}")
         as_policy(self.precision)
         check_optimizer(self.optimizer)
         check_trainable(self.trainable)

@@ -35,6 +35,7 @@ from flax_extra.step import (
 )
 from flax_extra.training._checkpoints import Checkpoints
 from flax_extra.training._loop_state import LoopState
+from flax_extra.training._memory import MemoryLimit, limit_of
 from flax_extra.training._messages import announce, model_summary, no_room
 from flax_extra.training._program import Program
 from flax_extra.training._replay import Replays
@@ -79,6 +80,9 @@ class TrainLoop:
             last. Turn it off for data that depends on the newest weights.
         donate_checkpoints: Whether a checkpoint holds the loop's own arrays in place of a copy.
             The devices then hold the state once, and the arrays are gone when the loop goes on.
+        memory_limit: The bytes that the loop may use on each device. By default it is what the
+            device reports, and a CPU has none. A step that needs more gets the task's `remat`, or
+            else raises `MemoryError` before it runs.
 
     Examples:
         >>> import numpy as np, optax
@@ -113,6 +117,7 @@ class TrainLoop:
         skip_on_resume: bool = True,
         look_ahead: bool = True,
         donate_checkpoints: bool = False,
+        memory_limit: float | None = None,
     ) -> None:
         started = time.perf_counter()
         if not isinstance(task, TrainTask | StepTask):
@@ -127,6 +132,7 @@ class TrainLoop:
         self._donates = donate_checkpoints
         self._has_trained = False
         self._placement = placement = Placement(devices, strategy, axis_name)
+        n_bytes = limit_of(memory_limit, placement)
         self._announce = functools.partial(announce, to_stdout=stdout)
         self._stopper = Stopper()
         # Waiting less often speeds a tiny model up, but `on_step` should not lag far behind.
@@ -175,6 +181,7 @@ class TrainLoop:
                 donates=donate_checkpoints,
             )
             report = None if on_step is None else _reporter(on_step, weakref.proxy(self))
+            self._limit = MemoryLimit(n_bytes, task, template, donates=donate_checkpoints)
             self._runner = Runner(
                 step,
                 template,
@@ -183,22 +190,10 @@ class TrainLoop:
                 in_flight,
                 report,
                 replays.of,
+                self._limit,
                 lends_arrays=donate_checkpoints,
             )
-            settings = Settings(starter, key)
-            arrays = starter.arrays()
-            self._checkpoints = Checkpoints(
-                self._runner,
-                self._cursor,
-                self._stopper,
-                replays,
-                settings,
-                placement.layout,
-                donates=donate_checkpoints,
-            )
-            changes = settings.changes(source, arrays, self._announce)
-            self._start(source.checkpoint, template.with_optimizer_leaves(arrays, changes))
-            replays.begin_run(source.sharing(arrays), make_starter, changes)
+            self._allocate(source, starter, make_starter, key)
             if self._stopper.agreed:  # Nothing has been trained, so there is nothing to save.
                 self._stopper.exit()
         if stdout:
@@ -294,10 +289,13 @@ class TrainLoop:
 
         `loop.trace_step().lower().compile()` gives its memory and cost analyses.
         """
+        return self._runner.trace(self._blank_batch())
+
+    def _blank_batch(self) -> Batch:
         if self._sample is None:
             raise ValueError("the loop has read no batch at its start, so it has no step to trace")
-        zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self._sample)
-        return self._runner.trace(zeros)
+        zeros: Batch = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self._sample)
+        return zeros
 
     def _open_data(
         self, source: Source, input_sample: PyTree, *, skip: bool
@@ -323,6 +321,30 @@ class TrainLoop:
         if input_sample is not None:
             return self._placement.put(arguments(as_side(input_sample)))
         return None if first is None else self._placement.put_batch(first.batch).inputs
+
+    def _allocate(
+        self,
+        source: Source,
+        starter: Starter,
+        make_starter: Callable[[Source], Starter],
+        key: jax.Array,
+    ) -> None:
+        """Builds or restores the arrays. Up to here the loop has worked with their shapes."""
+        self._limit.check_state()
+        settings = Settings(starter, key)
+        arrays = starter.arrays()
+        self._checkpoints = Checkpoints(
+            self._runner,
+            self._cursor,
+            self._stopper,
+            self._replays,
+            settings,
+            self._placement.layout,
+            donates=self._donates,
+        )
+        changes = settings.changes(source, arrays, self._announce)
+        self._start(source.checkpoint, self._template.with_optimizer_leaves(arrays, changes))
+        self._replays.begin_run(source.sharing(arrays), make_starter, changes)
 
     def _start(self, resumed: Checkpoint | None, arrays: RunArrays) -> None:
         checkpoint = resumed or Checkpoint(0)

@@ -1,9 +1,10 @@
 """Compiles a step, with its random keys and its record of metrics, for each shape of batch."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +14,24 @@ from flax_extra._internal.batch import Batch
 from flax_extra._internal.trees import by_name
 from flax_extra._runtime.compiled import shapes_of, warn_of_many_shapes
 from flax_extra.state import TrainState
-from flax_extra.step import LOSS, TaskStep, all_finite, explained, global_norm
+from flax_extra.step import (
+    LOSS,
+    DefaultStep,
+    TaskStep,
+    TrainTask,
+    all_finite,
+    explained,
+    global_norm,
+)
 from flax_extra.training._packing import Packing
 from flax_extra.training._records import Columns, as_record
 from flax_extra.training._template import Template
 from flax_extra.typing import Params, PyTree
 
 Leaves = list[jax.Array]
+
+# This pass of the CPU's compiler drops remat's barriers, so the activations are kept after all.
+_KEEPING_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
 
 
 class CompiledStep(NamedTuple):
@@ -84,6 +96,19 @@ class Program:
         self._traces: dict[Hashable, tuple[jax.stages.Traced, Columns]] = {}
         self._structure = jax.tree.structure(template.shapes.state)
         self._steps: dict[Hashable, CompiledStep] = {}
+
+    @property
+    def rematerialises(self) -> bool:
+        return isinstance(self._step, DefaultStep) and self._step.rematerialises
+
+    def with_task(self, task: TrainTask) -> Self:
+        """Returns a program for the same arguments, whose task saves memory in another way."""
+        assert isinstance(self._step, DefaultStep)
+        other = copy.copy(self)
+        other._step = self._step.with_task(task)
+        other._traces = {}
+        other._steps = {}
+        return other
 
     def leaves_of(self, state: TrainState) -> Leaves:
         """Returns a state, or its shapes, as the compiled functions take it."""
@@ -151,11 +176,13 @@ class Program:
 
     def _jitted(self) -> jax.stages.Wrapped:
         whole = self._placement.replicated
+        needs_barriers = self.rematerialises and self._placement.is_cpu
         return jax.jit(
             self._train_step if self._capacity == 1 else self._train_steps,
             out_shardings=(self._packing.packed(self._shardings, lambda _: whole), whole, whole),
             donate_argnums=(0, 1),
             keep_unused=True,
+            compiler_options=_KEEPING_BARRIERS if needs_barriers else None,
         )
 
     def _train_step(

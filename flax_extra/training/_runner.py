@@ -19,6 +19,7 @@ from flax_extra.optimizer import LossScaleState, raise_if_stuck
 from flax_extra.step import TaskStep
 from flax_extra.training._divergence import Diagnose, DivergenceError, Fault, Watch
 from flax_extra.training._loop_state import LoopState
+from flax_extra.training._memory import MemoryEstimate, MemoryLimit
 from flax_extra.training._program import CompiledStep, Program
 from flax_extra.training._records import Records, Tally
 from flax_extra.training._template import RunArrays, Template
@@ -53,11 +54,13 @@ class Runner:
         in_flight: InFlight[Dispatch],
         on_step: OnStep | None,
         replay: Callable[[Fault, "Runner"], Diagnose],
+        limit: MemoryLimit,
         *,
         lends_arrays: bool,
     ) -> None:
         self._shapes = template.shapes
         self._replay = replay
+        self._limit = limit
         self._program = Program(step, template, key, capacity, may_pack=not lends_arrays)
         self._placement = template.placement
         self._capacity = capacity
@@ -159,8 +162,13 @@ class Runner:
 
     def trace(self, batch: Batch) -> jax.stages.Traced:
         """Returns the traced step for batches like this one."""
-        work = self._work_of(batch)
-        return self._program.trace(self._leaves, self._clock, self._frozen_leaves, work)
+        args = self._leaves, self._clock, self._frozen_leaves, self._work_of(batch)
+        return self._limit.fitting(self._program, batch.n_rows, *args).trace(*args)
+
+    def estimate(self, batch: Batch) -> MemoryEstimate:
+        """Returns the memory that the loop needs for batches like this one."""
+        args = self._leaves, self._clock, self._frozen_leaves, self._work_of(batch)
+        return self._limit.chosen(self._program, batch.n_rows, *args)[1]
 
     def finish(self) -> None:
         """Waits for every step, and reads and reports them all. Raises if the run has diverged."""
@@ -186,7 +194,8 @@ class Runner:
 
     def _compiled(self, batch: Batch, work: PyTree) -> CompiledStep:
         args = self._leaves, self._clock, self._frozen_leaves, work
-        return self._program.compiled(batch.n_rows, *args)
+        program = self._limit.fitting(self._program, batch.n_rows, *args)
+        return program.compiled(batch.n_rows, *args)
 
     def _stacked(self, batches: tuple[Batch, ...]) -> tuple[Batch, jax.typing.ArrayLike | None]:
         """Returns a stack of batches, filled up with the last, and how many of them count."""
