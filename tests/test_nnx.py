@@ -468,6 +468,12 @@ def test_a_frozen_batch_norm_uses_its_stored_statistics(make):
     assert_same(found.model_state["batch_stats"], variables["batch_stats"])
 
 
+def test_an_explicit_train_switches_a_layer_built_in_evaluation_mode():
+    model = adapt(lambda rngs: nnx.Dropout(0.5, deterministic=True, rngs=rngs))
+    found = predict(partial(model.apply, train=True), {"params": {}}, np.ones(32), devices=1)
+    assert set(found) == {0, 2}
+
+
 def test_a_frozen_batch_norm_may_be_built_in_evaluation_mode():
     model = adapt(_with_fixed_norm)
     found = _trained(model.init, model.apply, trainable="Dense_*")

@@ -26,7 +26,7 @@ class EvalTask:
     """A model, metrics and the data to compute them on.
 
     Attributes:
-        apply: The model's `apply`, in evaluation mode.
+        apply: The model's `apply`. A switch such as `train` that is unbound is set to evaluation.
         metrics: Names and functions. Each gets `(*outputs, *targets)`, or is an `objective` or a
             `whole_set`. It returns a scalar, `(mean, weight)` when averaging over something other
             than examples, or a dict of such, whose keys name the results.

@@ -178,7 +178,7 @@ class Adapter:
         call = MethodCall(self._skeleton.method, inputs, keywords)
         is_explicit = any(mode is not False for mode in call.bound().values())
         if "train" in keywords and not self._skeleton.takes_train:
-            training = bool(keywords.pop("train"))
+            training = bool(keywords["train"])
         if task is None:
             outputs, mutated = self._run(training, variables, call, rngs, mutable, None)
         else:
@@ -240,7 +240,8 @@ class Adapter:
         elif self._keep_modes:
             keep_modes(module, call)
         else:
-            if self._keep_modes is None and not is_lenient:
+            is_told_to_train = True in call.bound().values()
+            if self._keep_modes is None and not (is_told_to_train or is_lenient):
                 check_no_layer_evaluates(module, frozen)
             module.train()
         call.set_unbound(training, training=training)
@@ -253,6 +254,8 @@ class Adapter:
         before = values_of(nnx.state(module))
         if "rngs" in inspect.signature(module.__call__).parameters:
             call.kwargs["rngs"] = nnx.Rngs(**{"default": key_for("default", (), rngs), **rngs})
+        if not self._skeleton.takes_train:
+            call.kwargs.pop("train", None)
         with watch:
             outputs, *sown = _capturing(module, *call.args, **call.kwargs)
         after = values_of(nnx.state(module), *sown)
@@ -280,7 +283,8 @@ def adapt(
     Args:
         make_model: Builds the module from an `nnx.Rngs`.
         keep_modes: What training does with a layer that was built in evaluation mode: `True`
-            leaves it so, and `False` switches it. Such a model is refused if this is not given.
+            leaves it so, and `False` switches it. By default only `train=True` switches it, and
+            the model is otherwise refused.
 
     Examples:
         >>> model = adapt(lambda rngs: nnx.Linear(2, 3, rngs=rngs))

@@ -53,8 +53,8 @@ class Forward:
         apply: The model's `apply`, or a wrapper of it.
         policy: The mixed precision, if any.
         streams: The random streams, or `None` for the defaults.
-        mutable: The collections that may change in training. `False` and `None` mean evaluation:
-            none may, and with `None` sown losses are returned where `apply` can do that.
+        mutable: The collections that may change in training. `None` means evaluation: none may,
+            and sown losses are returned where `apply` can do that.
         trainable: The parameters that train, if not all do.
         is_old_run: Whether an earlier release began the run. Then no refusal may strand it.
     """
@@ -64,7 +64,7 @@ class Forward:
         apply: Apply,
         policy: Policy | None,
         streams: tuple[str, ...] | None,
-        mutable: Filter | None = False,
+        mutable: Filter | None,
         *,
         trainable: Trainable | None = None,
         is_old_run: bool = False,
@@ -95,7 +95,7 @@ class Forward:
         fixed: Collection[str] = (),
     ) -> tuple[PyTree, Variables]:
         """Returns the outputs, and the collections that may change. Those in `fixed` may not."""
-        if self._mutable is None or self._mutable is False:
+        if self._mutable is None:
             return self._evaluate(variables, args, kwargs, key)
         mutable = subtract_filters(self._mutable, list(fixed)) if fixed else self._mutable
         frozen = modules_with_frozen_statistics(variables, self._trainable)
@@ -136,7 +136,7 @@ class Forward:
             result, _ = self._with_streams(_Request(variables, args, kwargs, mutable, rules), key)
             return result
 
-        if self._mutable is None and self._takes_mutable:
+        if self._takes_mutable:
             return _with_sown_values(run, variables)
         return run(False), {}
 

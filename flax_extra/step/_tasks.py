@@ -31,7 +31,8 @@ class TrainTask:
     """A model, an optimizer, a loss and the data to train on.
 
     Attributes:
-        apply: The model's `apply`, in training mode. It gets the variables and `*inputs`.
+        apply: The model's `apply`, which gets the variables and `*inputs`. A switch such as `train`
+            that is unbound is set to training.
         optimizer: An optax transformation. Its `update` gets `params` and `value=loss`, and a line
             search also gets `grad` and `value_fn`.
         loss: Gets `(*outputs, *targets)`, or is an `objective`. It returns the mean over the batch,
