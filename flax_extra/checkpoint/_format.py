@@ -17,7 +17,7 @@ from flax_extra.checkpoint import _folder, _integrity, _orbax
 from flax_extra.checkpoint._folder import ARRAYS, DOCUMENT
 from flax_extra.checkpoint._integrity import Checksums, Damage, DamagedCheckpointError
 from flax_extra.checkpoint._structure import TREE_FIELDS, all_leaves
-from flax_extra.checkpoint._upgrade import upgraded, without_users_files
+from flax_extra.checkpoint._upgrade import upgraded
 from flax_extra.state import Checkpoint
 
 FORMAT = 3
@@ -88,9 +88,8 @@ class StoredStep:
         with _reporting_damage(folder):
             document, checksums = _verified_document(folder)
             with _decoding():
-                if document["format"] == 2:
-                    checksums = without_users_files(checksums)
-                document = upgraded(document)
+                if document["format"] != FORMAT:
+                    document, checksums = upgraded(document, checksums)
                 if document["step"] != _folder.step_of(folder):
                     raise Damage(f"it holds step {document['step']}")
                 fields = {field: from_json(document[field]) for field in _SUMMARY_FIELDS}
@@ -113,18 +112,15 @@ class StoredStep:
 
     def read(self, template: Checkpoint | None = None) -> tuple[Checkpoint, Arrays]:
         """Returns the checkpoint and its arrays: in the template's shardings, or on the host."""
-        references: list[Reference] = []
-
-        def note(found: Reference) -> Reference:
-            references.append(found)
-            return found
-
-        self._decode(note)
         shardings = self._shardings(template) if template else {}
         wanted: dict[Path, dict[Reference, Sharding | None]] = {}
-        for found in references:
+
+        def want(found: Reference) -> Reference:
             folder = self.bases.get(found.at, self.folder)
             wanted.setdefault(folder, {})[found] = shardings.get(found)
+            return found
+
+        self._decode(want)
         arrays: Arrays = {}
         try:
             for folder, part in wanted.items():
@@ -135,7 +131,8 @@ class StoredStep:
         return self._decode(lambda found: arrays[found.at]), arrays
 
     def _shardings(self, template: Checkpoint) -> dict[Reference, Sharding | None]:
-        stored, targets = all_leaves(self._decode(lambda found: found)), all_leaves(template)
+        stored = all_leaves(self._decode(lambda found: found))
+        targets = all_leaves(template)
         return {
             leaf: getattr(targets[path], "sharding", None)
             for path, leaf in stored.items()
@@ -151,14 +148,6 @@ class StoredStep:
             return self.summary.replace(**fields, frozen_paths=frozenset(document["frozen"]))
 
 
-def try_open(folder: Path) -> StoredStep | None:
-    """Opens a step, or returns None if its checkpoint.json is damaged."""
-    try:
-        return StoredStep.open(folder)
-    except DamagedCheckpointError:
-        return None
-
-
 def _bases(folder: Path, document: Mapping[str, Json]) -> dict[Location, Path]:
     found: dict[Location, Path] = {}
     for name, locations in document["bases"].items():
@@ -172,19 +161,21 @@ def _verified_document(folder: Path) -> tuple[dict[str, Json], Checksums]:
     _integrity.size_of(folder, DOCUMENT)
     # The version comes first, because a later format may be checked in another way.
     with _integrity.missing_is_damage(DOCUMENT):
-        _require_known_version(folder)
+        start = _VERSION.match(next(_integrity.blocks(folder / DOCUMENT), b""))
+    if start:
+        _require_known(folder, int(start[1]))
     checksums = _integrity.read_checksums(folder)
     document = _integrity.read_json(folder / DOCUMENT, checksums)
-    if isinstance(version := document.get("format"), int) and version > FORMAT:
-        raise _newer_format(folder, version)
+    _require_known(folder, document.get("format"))
     return document, checksums
 
 
-def _require_known_version(folder: Path) -> None:
-    start = next(_integrity.blocks(folder / DOCUMENT), b"")
-    found = _VERSION.match(start)
-    if found and int(found[1]) > FORMAT:
-        raise _newer_format(folder, int(found[1]))
+def _require_known(folder: Path, version: Json) -> None:
+    if isinstance(version, int) and version > FORMAT:
+        raise ValueError(
+            f"{folder} has format version {version}, which is newer than the {FORMAT} that this "
+            "release reads: upgrade flax_extra"
+        )
 
 
 @contextlib.contextmanager
@@ -201,13 +192,6 @@ def _reporting_damage(folder: Path) -> Iterator[None]:
         yield
     except Damage as damage:
         raise DamagedCheckpointError(f"the checkpoint {folder} is damaged ({damage})") from None
-
-
-def _newer_format(folder: Path, version: int) -> ValueError:
-    return ValueError(
-        f"{folder} has format version {version}, which is newer than the {FORMAT} that this "
-        "release reads: upgrade flax_extra"
-    )
 
 
 def _past_limit(step: int, excess: str) -> ValueError:

@@ -23,8 +23,7 @@ _stored = weakref.WeakValueDictionary()
 
 def frozen_arrays(checkpoint: Checkpoint, arrays: Arrays) -> Arrays:
     """Returns those of a checkpoint's arrays that do not train."""
-    if not (names := checkpoint.frozen_paths):
-        return {}
+    names = checkpoint.frozen_paths
     ids = {id(leaf) for name, leaf in by_name(checkpoint.model_params).items() if name in names}
     return {at: x for at, x in arrays.items() if at[0] == "model_params" and id(x) in ids}
 

@@ -7,9 +7,10 @@ import threading
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from flax_extra.checkpoint import _folder, _format
+from flax_extra.checkpoint import _folder
 from flax_extra.checkpoint._folder import Criterion, step_of
-from flax_extra.checkpoint._integrity import Checksums
+from flax_extra.checkpoint._format import StoredStep
+from flax_extra.checkpoint._integrity import Checksums, DamagedCheckpointError
 from flax_extra.state import Checkpoint
 
 
@@ -56,9 +57,12 @@ class Inventory:
         """Returns a step's run and metrics, or None if they are damaged or absent."""
         with self.guard:
             if folder not in self._summaries:
-                stored = _format.try_open(folder)
-                self._summaries[folder] = stored.summary if stored else None
-                self._bases_of[folder] = set(stored.bases.values() if stored else ())
+                try:
+                    stored = StoredStep.open(folder)
+                    self._summaries[folder] = stored.summary
+                    self._bases_of[folder] = set(stored.bases.values())
+                except DamagedCheckpointError:
+                    self._summaries[folder] = None
             return self._summaries[folder]
 
     def newest(self, series: Path) -> Checkpoint | None:
@@ -81,16 +85,13 @@ class Inventory:
                 stale += self.steps(series)
         return stale
 
-    def is_replaced_by(self, folder: Path, checkpoint: Checkpoint) -> bool:
-        """Tells whether a step is another version of `checkpoint`, and one is preempted."""
-        stored = self.summary(folder) if step_of(folder) == checkpoint.step else None
-        if stored is None or stored.run_id != checkpoint.run_id:
-            return False
-        return stored.is_preempted or checkpoint.is_preempted
+    def versions(self, series: Path, step: int) -> list[Path]:
+        """Returns the folders of one step, from the oldest."""
+        return [folder for folder in self.steps(series, since=step) if step_of(folder) == step]
 
     def begin(self, series: Path, step: int) -> Path:
         """Returns a folder to fill: beside any earlier version, which stays until the commit."""
-        earlier = [folder for folder in self.steps(series, step) if step_of(folder) == step]
+        earlier = self.versions(series, step)
         name = f"{step}.v{_folder.age_order(earlier[-1])[1] + 1}" if earlier else str(step)
         _folder.begin(series / name)
         self._unfinished.add(series / name)
@@ -114,10 +115,12 @@ class Inventory:
             _folder.remove(folder)
             self._unlist(folder)
 
-    def drop_version(self, folder: Path) -> None:
-        """Names a step's folder by its number alone, where it can be renamed."""
+    def drop_other_versions(self, folder: Path) -> None:
+        """Makes a folder its step's only one, named by the number alone where it can be renamed."""
         plain = folder.with_name(str(step_of(folder)))
         with self.guard:
+            for earlier in self.versions(folder.parent, step_of(folder))[:-1]:
+                self.remove(earlier)
             if folder != plain and _folder.rename(folder, plain):
                 self._unlist(folder)
                 self._list(plain)
@@ -129,10 +132,8 @@ class Inventory:
         with self.guard:
             for folder in folders:
                 # A damaged step may be mended later, and does not say which bases it needs.
-                needed = (
-                    self._bases_of[folder] if self.summary(folder) else _folder.bases(self.root)
-                )
-                for base in needed:
+                is_readable = self.summary(folder) is not None
+                for base in self._bases_of[folder] if is_readable else _folder.bases(self.root):
                     if base.exists() and not (aside / base.name).exists():
                         _folder.duplicate(base, aside / base.name)
                 _folder.move(folder, aside / folder.relative_to(self.root))
@@ -152,7 +153,7 @@ class Inventory:
             for folder in itertools.chain.from_iterable(map(self._listing, self.all_series())):
                 if not unused or (not self.summary(folder) and _folder.has_own_files(folder)):
                     return
-                unused -= self._bases_of[folder]
+                unused.difference_update(self._bases_of.get(folder, ()))
             for base in unused:
                 _folder.remove(base)
             self._bases -= unused
@@ -185,25 +186,22 @@ class KeepNewest:
 
     def surplus(self, inventory: Inventory, newest_step: int) -> list[Path]:
         """Returns the steps to delete. A folder that may not be a checkpoint stays."""
+        if self.keep is None:
+            return []
         if newest_step < self._settled:  # The run was rolled back.
             self._settled = 0
         found = inventory.folders(inventory.root, self._settled)
-        superseded = _superseded(inventory, found)
-        if self.keep is None:
-            self._settled = newest_step
-            return superseded
-        found = [folder for folder in found if folder not in superseded]
         recent = list(itertools.islice(filter(inventory.summary, reversed(found)), self.keep))
         if len(recent) < self.keep:
-            return superseded
+            return []
 
-        kept = set(recent)
+        older = found[: found.index(recent[-1])]
         self._settled = step_of(recent[-1])
         if n_steps := self.keep_every:
             self._settled = span_of(self._settled, n_steps) * n_steps + 1
-            for _, span in itertools.groupby(found, lambda f: span_of(step_of(f), n_steps)):
-                kept.update(_first_of(inventory, list(span)))
-        return superseded + [f for f in found if f not in kept and inventory.summary(f)]
+            spans = itertools.groupby(older, lambda folder: span_of(step_of(folder), n_steps))
+            return [f for _, span in spans for f in _after_milestone(inventory, list(span))]
+        return list(filter(inventory.summary, older))
 
     def is_milestone(self, step: int, previous: Checkpoint | None) -> bool:
         """Tells whether a step would be kept for good, if it came next after `previous`."""
@@ -226,20 +224,11 @@ def cost_of(checkpoint: Checkpoint, criterion: Criterion) -> float:
     return math.inf if checkpoint.is_preempted or math.isnan(value) else criterion.cost(value)
 
 
-def _superseded(inventory: Inventory, found: list[Path]) -> list[Path]:
-    """Returns the steps that have been saved again, because of a preemption or after one."""
-    superseded = []
-    for old, new in itertools.pairwise(found):
-        summary = inventory.summary(new) if step_of(old) == step_of(new) else None
-        if summary and inventory.is_replaced_by(old, summary):
-            superseded.append(old)
-    return superseded
-
-
-def _first_of(inventory: Inventory, span: list[Path]) -> list[Path]:
-    """Returns the steps up to the first that an undisturbed run would have saved too."""
+def _after_milestone(inventory: Inventory, span: list[Path]) -> list[Path]:
+    """Returns all steps but the first, and the first that an undisturbed run would have saved."""
     if len(span) == 1:  # Most spans are long since down to this, and need not be read.
-        return span
-    readable = [(folder, s) for folder in span if (s := inventory.summary(folder))]
-    undisturbed = [folder for folder, s in readable if not s.is_preempted]
-    return [folder for folder, _ in readable[:1]] + undisturbed[:1]
+        return []
+    summaries = {folder: inventory.summary(folder) for folder in span}
+    readable = [folder for folder in span if summaries[folder]]
+    undisturbed = [f for f, summary in summaries.items() if summary and not summary.is_preempted]
+    return [folder for folder in readable[1:] if folder not in undisturbed[:1]]

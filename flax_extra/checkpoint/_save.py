@@ -117,7 +117,7 @@ class Save:
                 (self._folder / _folder.DOCUMENT).write_bytes(content)
 
         on_every(describe)
-        frozen = _frozen.frozen_arrays(checkpoint, arrays)
+        frozen = _frozen.frozen_arrays(checkpoint, arrays) if checkpoint.frozen_paths else {}
         own = {at: array for at, array in arrays.items() if at not in frozen}
         on_every(lambda: self._require_finite(own))
         if frozen:

@@ -1,30 +1,25 @@
 """Brings the checkpoint.json of an earlier format up to the current one."""
 
 from flax_extra._internal.json_values import Json, from_json, to_json
+from flax_extra.checkpoint._integrity import Checksums
 
 # No checksum is negative, so no weights have this one.
 _MATCHES_NO_WEIGHTS = -1
 
 
-def upgraded(document: dict[str, Json]) -> dict[str, Json]:
-    """Returns the document that the current format would have for the same step."""
+def upgraded(document: dict[str, Json], checksums: Checksums) -> tuple[dict[str, Json], Checksums]:
+    """Returns what the current format would have for the same step."""
     if document["format"] == 1:
         document = _from_format_1(document)
-    if document["format"] == 2:
-        document = _from_format_2(document)
-    return document
-
-
-def without_users_files(checksums: dict[str, str]) -> dict[str, str]:
-    """Format 2 listed whatever lay in a step's folder when it was committed."""
+    # Whatever lay in a step's folder at its commit was listed, the user's files too.
     own = ("checkpoint.json", "arrays/")
-    return {name: crc for name, crc in checksums.items() if name.startswith(own)}
+    checksums = {name: crc for name, crc in checksums.items() if name.startswith(own)}
+    return _from_format_2(document), checksums
 
 
 def _from_format_1(document: dict[str, Json]) -> dict[str, Json]:
     return {
         **document,
-        "format": 2,
         "epoch": 0,
         "is_preempted": False,
         "loop_state": {},

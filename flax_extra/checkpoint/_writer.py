@@ -19,7 +19,7 @@ from flax_extra.checkpoint._folder import step_of
 from flax_extra.checkpoint._integrity import Checksums, DamagedCheckpointError
 from flax_extra.checkpoint._retention import Inventory, KeepNewest
 from flax_extra.checkpoint._save import Save, explaining_failure
-from flax_extra.state import Checkpoint
+from flax_extra.state import Checkpoint, Interval
 
 # Writers that share a folder have to mind each other, in whichever order they run.
 _open_writers: weakref.WeakSet["Writer"] = weakref.WeakSet()
@@ -147,8 +147,7 @@ class Writer(ABC):
 
     def _has(self, inventory: Inventory, checkpoint: Checkpoint) -> bool:
         """Whether a repeated step is stored already, with nothing in it to bring up to date."""
-        for folder in inventory.steps(self._series, since=checkpoint.step):
-            stored = inventory.summary(folder) if step_of(folder) == checkpoint.step else None
+        for stored in map(inventory.summary, inventory.versions(self._series, checkpoint.step)):
             if stored is None or stored.run_id != checkpoint.run_id:
                 continue
             has_changed = stored.is_preempted != checkpoint.is_preempted
@@ -192,8 +191,8 @@ class Writer(ABC):
 
     def _require_consent(self, step: int, displaced: list[Path]) -> None:
         # A best writer must not move the steps of a regular one that has overwrite=False.
-        refusing = [writer._series for writer in self._writers_here() if not writer._overwrite]
-        guarded = [self.output_dir] if self.output_dir in refusing else []
+        refusing = {writer._series for writer in self._writers_here() if not writer._overwrite}
+        guarded = refusing & {self.output_dir}
         protected = [f for f in displaced if not self._overwrite or f.parent in guarded]
         if intact := list(filter(self._is_intact, protected)):
             raise FileExistsError(
@@ -221,9 +220,9 @@ class Writer(ABC):
             aside = inventory.set_aside(displaced) if displaced else None
             inventory.commit(folder, checksums)
         with inventory.guard:
+            inventory.drop_other_versions(folder)
             for old in self._surplus(inventory, step):
                 inventory.remove(old)
-            inventory.drop_version(folder)
         if aside:
             self._announce(step, displaced, aside)
 
@@ -299,7 +298,7 @@ class CheckpointFileWriter(Writer):
             None if keep_every is None else whole_number("keep_every", keep_every),
         )
         self._is_entered = False
-        self._last_saved: tuple[str, int] | None = None
+        self._last_saved: tuple[str, int, Interval | None] | None = None
         super().__init__(root, root, overwrite, background)
 
     def __enter__(self) -> Self:
@@ -318,9 +317,10 @@ class CheckpointFileWriter(Writer):
             ValueError: If a parameter is not finite, if a value cannot be stored, or if another
                 `CheckpointFileWriter` saves the same checkpoints in the same folder.
         """
-        identity = (checkpoint.run_id, checkpoint.step)
+        # The interval tells this checkpoint from the same step, yielded by a resumed loop.
+        identity = (checkpoint.run_id, checkpoint.step, checkpoint.interval)
         for other in self._other_regular_writers():
-            if checkpoint.is_saved and other._last_saved == identity:
+            if other._last_saved == identity and (checkpoint.is_saved or repr(other) != repr(self)):
                 raise self._conflict_with(other)
         self._save(checkpoint)
         self._last_saved = identity
@@ -350,7 +350,13 @@ class CheckpointFileWriter(Writer):
 
     def _in_the_way_of(self, inventory: Inventory, checkpoint: Checkpoint) -> list[Path]:
         later = inventory.steps(self._series, since=checkpoint.step)
-        return [folder for folder in later if not inventory.is_replaced_by(folder, checkpoint)]
+        for version in inventory.versions(self._series, checkpoint.step):
+            stored = inventory.summary(version)
+            if stored is None or stored.run_id != checkpoint.run_id:
+                continue
+            if stored.is_preempted or checkpoint.is_preempted:
+                later.remove(version)  # The step is the same, and the commit replaces it.
+        return later
 
     def _surplus(self, inventory: Inventory, step: int) -> list[Path]:
         return self._rule.surplus(inventory, step)
@@ -363,8 +369,7 @@ class CheckpointFileWriter(Writer):
             is_behind = newest is None or newest.step < resumed_at
             if not (is_behind and self._rule.is_milestone(resumed_at, newest)):
                 return
-            for folder in inventory.steps(series, since=resumed_at)[:1]:
+            for folder in inventory.versions(series, resumed_at)[-1:]:
                 found = inventory.summary(folder)
-                is_of_run = found is not None and found.run_id == checkpoint.run_id
-                if is_of_run and step_of(folder) == resumed_at < checkpoint.step:
+                if found and found.run_id == checkpoint.run_id and found.step < checkpoint.step:
                     yield folder

@@ -124,7 +124,11 @@ def test_two_regular_writers_in_one_folder_are_refused(tmp_path):
         pass
     with pytest.raises(ValueError, match="keep_every"):
         both()(sample(1, interval=Interval()))
-    assert sorted(os.listdir(tmp_path)) == [".lock", "1"]
+    milestones = CheckpointFileWriter(tmp_path, keep=None)
+    milestones(sample(2))
+    with pytest.raises(ValueError, match="keep_every"):
+        CheckpointFileWriter(tmp_path, keep=1)(sample(2))
+    assert sorted(os.listdir(tmp_path)) == [".lock", "1", "2"]
 
 
 def test_regular_writers_may_follow_each_other_or_have_a_folder_each(tmp_path):
