@@ -19,7 +19,7 @@ from jax.typing import ArrayLike, DTypeLike
 from numpy.typing import NDArray
 
 from flax_extra._internal.checks import floating_dtype, optional_import
-from flax_extra._internal.files import local_folder, replacing, write_whole
+from flax_extra._internal.files import local_folder, replacing, whole_copy, whole_files, write_whole
 from flax_extra._internal.hub import ModelFiles
 from flax_extra._internal.trees import by_name, leaves, path_name, to_host
 from flax_extra._runtime.processes import on_first
@@ -320,18 +320,18 @@ def _opened(file: Path) -> Iterator[Any]:
 
 def _files(source: Path) -> Mapping[Path, Sequence[str]]:
     """The files to read, each with the tensors that an index says it holds."""
-    if not source.exists():
+    if not (source.exists() or whole_copy(source)):
         raise FileNotFoundError(f"{source} does not exist: give a safetensors file or its folder")
     chosen = _weights_in(source) if source.is_dir() else source
     if _INDEX_SUFFIX in chosen.name:
         return _shards(chosen)
-    return {chosen: ()}
+    return {whole_copy(chosen) or chosen: ()}
 
 
 def _weights_in(folder: Path) -> Path:
     """The file or the index that stands for a folder."""
-    files = sorted(folder.glob("[!.]*.safetensors"))
-    whole_files = [file for file in files if not _SHARD_NUMBER.search(file.name)]
+    files = whole_files(folder, "[!.]*.safetensors")
+    unsharded = [file for file in files if not _SHARD_NUMBER.search(file.name)]
     indexes = []
     for index in sorted(folder.glob(f"[!.]*.safetensors{_INDEX_SUFFIX}")):
         # As in transformers, a file takes the place of the shards of its own name.
@@ -342,9 +342,9 @@ def _weights_in(folder: Path) -> Path:
             indexes.append(index)
 
     if len(indexes) == 1:
-        candidates = indexes + [file for file in whole_files if _contradicts(file, indexes[0])]
+        candidates = indexes + [file for file in unsharded if _contradicts(file, indexes[0])]
     else:
-        candidates = indexes or whole_files
+        candidates = indexes or unsharded
     if not indexes and any(folder / _SHARD_NUMBER.sub("", f.name) not in files for f in files):
         raise FileNotFoundError(
             f"{folder} holds shards without their .safetensors{_INDEX_SUFFIX}: put it beside them"

@@ -135,7 +135,8 @@ class Mount:
 
     def __exit__(self, kind, *_):
         for timer in self._timers:
-            timer.join()
+            timer.cancel()
+            self._send(*timer.args)
         self._patch.undo()
         for handle in list(self._handles.values()):
             self._unlock(handle)

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+_MARKER = ".replacing-"
 _NO_RENAMES_HERE = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV, errno.EINVAL)
 
 
@@ -60,6 +61,12 @@ def whole_copy(path: Path) -> Path | None:
     if os.path.exists(_marker(path)):
         path = _spare(path)
     return path if path.exists() else None
+
+
+def whole_files(folder: Path, pattern: str) -> list[Path]:
+    """Like `glob`, but it also lists a file of which a kill has left only the `whole_copy`."""
+    marked = [folder / file.name.removeprefix(_MARKER) for file in folder.glob(_MARKER + pattern)]
+    return sorted({*folder.glob(pattern), *filter(whole_copy, marked)})
 
 
 def flush(path: Path) -> None:
@@ -124,7 +131,7 @@ def _forget_spare(path: Path) -> None:
 
 
 def _marker(path: Path) -> Path:
-    return path.with_name(f".replacing-{path.name}")
+    return path.with_name(_MARKER + path.name)
 
 
 def _spare(path: Path) -> Path:

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 import jax
 import numpy as np
 
-from flax_extra._internal.files import local_folder, write_whole
+from flax_extra._internal.files import local_folder, whole_copy, write_whole
 from flax_extra._internal.json_values import Arrays, from_json, to_json
 from flax_extra._internal.output import short_name
 from flax_extra._internal.trees import by_name, to_host, with_leaves
@@ -122,6 +122,7 @@ class FittedLearner:
 def load_fitted(learner: Recipe, folder: str | os.PathLike[str]) -> FittedLearner:
     """Implements `Learner.load`."""
     path = local_folder("folder", folder) / _FILE
+    path = whole_copy(path) or path
     if not path.is_file():
         raise FileNotFoundError(f"there is no {path}: pass the folder that was given to save")
     try:
