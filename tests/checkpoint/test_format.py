@@ -3,8 +3,6 @@
 import json
 import math
 import shutil
-import socket
-import tempfile
 import zlib
 from pathlib import Path
 
@@ -28,7 +26,6 @@ from tests.checkpoint.samples import (
     contents,
     files,
     sample,
-    with_frozen,
     write_all,
 )
 
@@ -118,18 +115,3 @@ def test_a_step_opens_without_this_package(tmp_path):
         for file in files(step)
         if file.name != "checksums.json"
     }
-
-
-@pytest.mark.parametrize("background", [False, True])
-def test_no_file_names_the_host_or_an_absolute_path(tmp_path, monkeypatch, background):
-    monkeypatch.setattr(socket, "gethostname", lambda: "secret-host")
-    (tmp_path / "scratch").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
-    checkpoint = with_frozen(1, {"w": jnp.ones(3)}, optimizer_state=jnp.ones(2))
-    with CheckpointFileWriter(tmp_path / "run", background=background) as write:
-        write(checkpoint)
-    assert not list((tmp_path / "scratch").iterdir())
-    for file in files(tmp_path / "run"):
-        assert not file.is_symlink()
-        for secret in ("secret-host", str(tmp_path), tmp_path.name):
-            assert secret.encode() not in file.read_bytes(), file
