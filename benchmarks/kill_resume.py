@@ -1,20 +1,18 @@
 """Kills a run with SIGKILL at random moments, and checks that it ends as if left alone.
 
-    python -m benchmarks.kill_resume --kills 50
-    python -m benchmarks.kill_resume --kills 16 --processes 2
+    python -m benchmarks.kill_resume
 
-The run has dropout, BatchNorm, a frozen layer, a schedule and shuffling. It spends most of its time
-saving, so most kills land inside a writer. The restarts take turns at the writers' two orders, with
-and without `background=True`, and with renames and locks working or failing as in a mounted bucket.
-Of several processes one is killed, and the others a second later. The exit status is 1 if a restart
-meets damage, loses a step that a writer had returned from, or ends with other weights, optimizer
-state or best checkpoint.
+The run has dropout, BatchNorm, a frozen layer, an EMA, a schedule and shuffling. A regular writer
+with milestones and two best writers save it at every second step, so most kills land in a writer.
+The restarts take turns at the writers' two orders, at `background=True`, and at a plain disk and
+the tests' doubles of Mountpoint, gcsfuse and NFS, where each process is a new host. Of several
+processes one is killed, and the others a second later. The exit status is 1 if a restart meets
+damage, loses a step that a writer had returned from, or ends with other steps, or other arrays in
+any of them, than a run that was left alone.
 """
 
 import argparse
 import contextlib
-import errno
-import fcntl
 import hashlib
 import itertools
 import multiprocessing
@@ -28,6 +26,8 @@ import time
 import warnings
 from pathlib import Path
 from typing import NamedTuple
+
+from tests.mounts import KINDS, mounted
 
 ENDLESS = 10**6
 
@@ -49,11 +49,9 @@ class Job(NamedTuple):
     folder: Path
     n_steps: int
     n_processes: int
-    variant: int = 0
-
-
-def unsupported(*_, **__):
-    raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+    file_system: str = "disk"
+    best_first: bool = False
+    background: bool = False
 
 
 def train(job: Job, process: int, address: str, pipe) -> None:
@@ -69,6 +67,7 @@ def train(job: Job, process: int, address: str, pipe) -> None:
     from flax_extra import checkpoint as ck
     from flax_extra import combinator as cb
     from flax_extra.data import ArrayData, digits
+    from flax_extra.optimizer import average_weights
     from flax_extra.training import TrainLoop, TrainTask
 
     class Net(nn.Module):
@@ -80,18 +79,22 @@ def train(job: Job, process: int, address: str, pipe) -> None:
     def loss(logits, labels):
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
-    def digest(checkpoint):
-        leaves = jax.tree.leaves((checkpoint.variables, checkpoint.optimizer_state))
-        return hashlib.sha256(b"".join(leaf.tobytes() for leaf in leaves)).hexdigest()[:16]
+    def digest(reader):
+        """Sums up every step that is kept."""
+        hashed = hashlib.sha256()
+        for stored in map(reader.read, reader.steps()):
+            trees = (stored.variables, stored.eval_variables, stored.optimizer_state)
+            for leaf in jax.tree.leaves(trees):
+                hashed.update(leaf.tobytes())
+        return f"{reader.steps()} {hashed.hexdigest()[:12]}"
 
     def send(*message):
         if pipe:
             pipe.send(message)
 
-    folder, n_steps, n_processes, variant = job
-    best_first, background, bucket = (bool(variant >> bit & 1) for bit in range(3))
-    if bucket:
-        os.rename = os.replace = os.link = fcntl.lockf = unsupported
+    folder, n_steps, n_processes, file_system, best_first, background = job
+    if file_system != "disk":
+        mounted(folder, file_system, host=os.getpid()).start()
     if n_processes > 1:
         jax.distributed.initialize(
             address,
@@ -106,7 +109,7 @@ def train(job: Job, process: int, address: str, pipe) -> None:
     warnings.filterwarnings("error", message=".* is damaged")
     images, labels = digits()
     data = ArrayData(images[:352], labels[:352], 32, shuffle=True)
-    optimizer = optax.adam(optax.cosine_decay_schedule(3e-3, 2000))
+    optimizer = average_weights(optax.adam(optax.cosine_decay_schedule(3e-3, 2000)), 0.9)
     task = TrainTask(Net().apply, optimizer, loss, data, trainable=["BatchNorm_0/*", "Dense_1/*"])
     reader = ck.CheckpointFileReader(folder, Net().init)
     options = {"n_steps_per_checkpoint": 2, "strategy": "fsdp" if n_processes > 1 else "jit"}
@@ -114,8 +117,9 @@ def train(job: Job, process: int, address: str, pipe) -> None:
     send("resumed", loop.step)
 
     writers = [
-        ck.CheckpointFileWriter(folder, background=background),
-        ck.LowestCheckpointFileWriter(folder, "loss", "train", background=background),
+        ck.CheckpointFileWriter(folder, keep_every=10, background=background),
+        ck.LowestCheckpointFileWriter(folder, "loss", "train", keep=2, background=background),
+        ck.HighestCheckpointFileWriter(folder, "gradients_l2norm", "train", background=background),
     ]
     with cb.serial(*(reversed(writers) if best_first else writers)) as save:
         on_disk = loop.step
@@ -125,8 +129,9 @@ def train(job: Job, process: int, address: str, pipe) -> None:
             # A background save is known to be done only when the next one has begun.
             send("saved", on_disk if background else checkpoint.step)
             on_disk = checkpoint.step
-    best = ck.LowestCheckpointFileReader(folder, metric="loss", group="train").read()
-    send("result", f"{digest(reader.read())}, best at step {best.step}: {digest(best)}")
+    lowest = ck.LowestCheckpointFileReader(folder, metric="loss", group="train")
+    highest = ck.HighestCheckpointFileReader(folder, metric="gradients_l2norm", group="train")
+    send("result", f"steps {digest(reader)}, lowest {digest(lowest)}, highest {digest(highest)}")
     if n_processes > 1:
         jax.distributed.shutdown()
 
@@ -179,17 +184,23 @@ def resumed_step(sent: dict, saved: int) -> int:
 
 
 def survive(root: Path, n_kills: int, n_processes: int, window: float, seed: int) -> None:
-    moments = random.Random(seed)
-    folder, saved, reached, n_half_written = root / "killed", 0, 1, 0
-    for kill in range(n_kills):
-        moment = Moment(
-            moments.randrange(5), moments.uniform(0, window), (kill + kill // 8) % n_processes
-        )
-        sent = run(Job(folder, ENDLESS, n_processes, kill), moment)
+    choices = random.Random(seed)
+    variants = list(itertools.product(("disk", *KINDS), (False, True)))
+    choices.shuffle(variants)
+    folder = root / "killed"
+    saved = 0
+    reached = 1
+    n_half_written = 0
+    for kill, variant in zip(range(1, n_kills + 1), itertools.cycle(variants)):
+        job = Job(folder, ENDLESS, n_processes, *variant, background=kill % 3 != 0)
+        victim = choices.randrange(n_processes)
+        sent = run(job, Moment(choices.randrange(5), choices.uniform(0, window), victim))
         step = resumed_step(sent, saved)
-        saved, reached = sent.get("saved", step), max(reached, sent["saving"])
+        saved = sent.get("saved", step)
+        reached = max(reached, sent["saving"])
         n_half_written += any(folder.rglob(".partial-*"))
-        print(f"kill {kill + 1}: resumed at step {step}, killed at {sent['saving']}", flush=True)
+        where = f"{job.file_system}, best_first={job.best_first}, background={job.background}"
+        print(f"kill {kill} ({where}): resumed at {step}, killed at {sent['saving']}", flush=True)
 
     killed = run(Job(folder, reached + 4, n_processes))
     untouched = run(Job(root / "untouched", reached + 4, n_processes))
@@ -198,18 +209,19 @@ def survive(root: Path, n_kills: int, n_processes: int, window: float, seed: int
     print(f"killed:    {killed['result']}\nuntouched: {untouched['result']}")
     if killed["result"] != untouched["result"]:
         sys.exit("the results differ")
-    print(f"exact at step {reached + 4} after {n_kills} kills")
+    print(f"exact at step {reached + 4} after {n_kills} kills, with --processes {n_processes}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--kills", type=int, default=48, help="for each number of processes")
     parser.add_argument("--window", type=float, default=0.3, help="seconds into a save, at most")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument("--processes", type=int, nargs="+", default=[1, 2])
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as root:
-        survive(Path(root), args.kills, args.processes, args.window, args.seed)
+    for n_processes in args.processes:
+        with tempfile.TemporaryDirectory() as root:
+            survive(Path(root), args.kills, n_processes, args.window, args.seed + n_processes)
 
 
 if __name__ == "__main__":

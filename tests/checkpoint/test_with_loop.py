@@ -76,11 +76,11 @@ def test_a_new_process_resumes_from_any_checkpoint_bit_for_bit(tmp_path, uninter
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arguments", ["--kills 6", "--kills 2 --processes 2"])
+@pytest.mark.parametrize("arguments", ["--kills 4 --processes 1", "--kills 2 --processes 2"])
 def test_kill_9_at_random_moments(arguments):
-    command = [sys.executable, ROOT / "benchmarks" / "kill_resume.py", *arguments.split()]
+    command = [sys.executable, "-m", "benchmarks.kill_resume", *arguments.split()]
     environment = with_cpu_devices(1) | {"JAX_PLATFORMS": "cpu"}
-    result = subprocess.run(command, capture_output=True, text=True, env=environment)
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=ROOT)
     assert "exact at step" in result.stdout, result.stderr
 
 
@@ -88,6 +88,12 @@ def test_the_background_benchmark_runs(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["background_save.py", "--megabytes", "0.1", "--runs", "1"])
     runpy.run_path(str(ROOT / "benchmarks" / "background_save.py"), run_name="__main__")
     assert "ratio" in capsys.readouterr().out
+
+
+def test_the_benchmark_of_kept_steps_runs(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["kept_steps.py", "--steps", "1", "--saves", "1"])
+    runpy.run_path(str(ROOT / "benchmarks" / "kept_steps.py"))["main"]()
+    assert "| `keep=None` | 10 |" in capsys.readouterr().out
 
 
 def test_background_saves_hold_their_own_step_while_training_goes_on(tmp_path, uninterrupted):
