@@ -104,7 +104,7 @@ def test_a_users_file_that_format_2_checksummed_may_change(tmp_path):
     assert CheckpointFileReader(tmp_path).read().step == 6
 
 
-@pytest.mark.parametrize("fixture", ["format_1", "format_2"])
+@pytest.mark.parametrize("fixture", ["format_1", "format_2", "format_3"])
 def test_a_clone_with_converted_line_ends_opens(tmp_path, fixture):
     shutil.copytree(Path(__file__).with_name(fixture), tmp_path, dirs_exist_ok=True)
     before = contents(tmp_path)

@@ -31,6 +31,7 @@ from tests.checkpoint.samples import (
 
 FIXTURE = Path(__file__).with_name("format_1")
 FIXTURE_2 = Path(__file__).with_name("format_2")
+FIXTURE_3 = Path(__file__).with_name("format_3")
 
 
 def fixture_checkpoint():
@@ -60,12 +61,30 @@ def fixture_2_checkpoint():
     )
 
 
+def fixture_3_checkpoint():
+    """Two processes stored it, in the same way. Its uint4 is stored as bytes, and its int4 not."""
+    second = fixture_2_checkpoint()
+    return second.replace(
+        model_state={**second.model_state, "narrow": np.array([9], jnp.uint4)},
+        should_stop=True,
+        n_examples=48,
+        n_terms=96.5,
+        params_checksum=123,
+        statistics_checksum=456,
+    )
+
+
 def stored_fields(checkpoint):
     return {**vars(checkpoint), "frozen_paths": sorted(checkpoint.frozen_paths)}
 
 
 @pytest.mark.parametrize(
-    ("folder", "make"), [(FIXTURE, fixture_checkpoint), (FIXTURE_2, fixture_2_checkpoint)]
+    ("folder", "make"),
+    [
+        (FIXTURE, fixture_checkpoint),
+        (FIXTURE_2, fixture_2_checkpoint),
+        (FIXTURE_3, fixture_3_checkpoint),
+    ],
 )
 def test_every_format_opens(folder, make):
     expected = make()
