@@ -404,3 +404,55 @@ def test_singd_finds_a_kernel_whose_product_names_its_result_type():
 
     found = jax.jit(partial(updates, preferred_element_type=jnp.float32))()
     np.testing.assert_allclose(found, jax.jit(updates)(), atol=2**-7 * abs(found).max())
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _=None):
+        attended = nn.MultiHeadDotProductAttention(2)(nn.LayerNorm()(x))
+        x = x + nn.Dropout(0.1, deterministic=False)(attended)
+        return x + nn.Dense(16)(nn.gelu(nn.Dense(64)(nn.LayerNorm()(x)))), None
+
+
+class Blocks(nn.Module):
+    is_scanned: bool
+
+    @nn.compact
+    def __call__(self, x):
+        if not self.is_scanned:
+            return Block()(Block()(x)[0])[0]
+        split = {"params": True, "dropout": True}
+        return nn.scan(Block, variable_axes={"params": 0}, split_rngs=split, length=2)()(x)[0]
+
+
+@pytest.mark.parametrize("is_scanned", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_half_precision_saves_half_the_activations_for_the_same_gradient(is_scanned):
+    model, key = Blocks(is_scanned), jax.random.key(0)
+    x = jax.random.normal(key, (16, 16, 16))
+    variables = jax.jit(model.init)(key, x)
+
+    def saved_bytes_and_gradient(apply):
+        def loss(variables):
+            return jnp.mean(apply(variables, x, rngs={"dropout": key}) ** 2)
+
+        saved = jax.tree.leaves(jax.eval_shape(lambda v: jax.vjp(loss, v)[1], variables))
+        grads = jax.tree.leaves(jax.jit(jax.grad(loss))(variables))
+        return sum(a.size * a.dtype.itemsize for a in saved), np.concatenate(grads, axis=None)
+
+    wide_bytes, exact = saved_bytes_and_gradient(model.apply)
+    half_bytes, rounded = saved_bytes_and_gradient(Policy("bfloat16").autocast(model.apply))
+    assert half_bytes < 0.55 * wide_bytes
+    assert np.linalg.norm(rounded - exact) < 2**-6 * np.linalg.norm(exact)
+
+
+def test_an_effect_between_two_products_happens_once():
+    calls = []
+
+    def apply(w, x):
+        hidden = jnp.tanh(x @ w)
+        jax.debug.callback(lambda _: calls.append(1), hidden)
+        return (jnp.tanh(hidden) @ w).sum()
+
+    jax.grad(Policy("bfloat16").autocast(apply))(jnp.eye(2), jnp.ones((3, 2)))
+    jax.effects_barrier()
+    assert calls == [1]

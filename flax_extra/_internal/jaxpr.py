@@ -224,7 +224,7 @@ def evaluate(
 
 
 def run_needed(fn: Callable[..., T], *args: PyTree) -> T:
-    """Calls `fn`, without the operations that its result does not depend on. It compiles nothing."""
+    """Calls `fn` uncompiled, without the operations that its result does not depend on."""
     if MISSING:
         return jax.jit(fn)(*args)  # type: ignore[no-any-return]
     jaxpr, rebuild = trace(fn, *args)

@@ -14,6 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from flax_extra._internal import jaxpr as core
 from flax_extra._internal.jax_internals import JaxprEqn, Var, transform_name_stack
+from flax_extra.precision._activations import evaluate_saving_products
 from flax_extra.precision._fused_attention import fused_attention_in
 from flax_extra.typing import PyTree
 
@@ -45,6 +46,15 @@ def call(dtype: _DType, fn: Callable[..., _T], /, *args: object, **kwargs: objec
         ):
             return fn(*args, **kwargs)
     return _rewritten(dtype, lambda: fn(*args, **kwargs))
+
+
+def call_saving_products(dtype: _DType, fn: Callable[[], _T]) -> _T:
+    """As `call`. In half precision, a backward pass saves little but the products' arrays."""
+    if dtype.itemsize > 2:
+        return call(dtype, fn)
+    jaxpr, rebuild = core.trace(lambda: call(dtype, fn))
+    result: _T = rebuild(evaluate_saving_products(jaxpr))
+    return result
 
 
 def _rewritten(dtype: _DType, fn: Callable[[], _T], *, is_tangent: bool = False) -> _T:

@@ -81,7 +81,8 @@ class Policy:
         A product is left as it is if it sums nothing (an outer product), if it was given a
         `precision` above the default, or if it is inside another policy's `autocast`. One that
         has a `preferred_element_type`, as every product of `jax.numpy` does, gives its result in
-        that type, unrounded.
+        that type, unrounded. The backward pass computes the float32 operations again, in place of
+        saving their activations.
 
         Args:
             apply: Any function that JAX can trace, such as a model's `apply`.
@@ -90,7 +91,8 @@ class Policy:
 
         @functools.wraps(apply)
         def mixed(*args: P.args, **kwargs: P.kwargs) -> T:
-            return self.to_master(autocast.call(dtype, apply, *args, **kwargs))
+            results = autocast.call_saving_products(dtype, lambda: apply(*args, **kwargs))
+            return self.to_master(results)
 
         return mixed
 

@@ -127,7 +127,9 @@ def loop_of(model, remat, *, devices=1, strategy="jit", **options):
 
 
 def recomputes(loop):
-    return any(eqn.primitive.name == "remat2" for eqn in equations(loop.trace_step().jaxpr))
+    """Whether a product is under remat. Autocast puts only other operations there."""
+    found = [eqn for eqn in equations(loop.trace_step().jaxpr) if eqn.primitive.name == "remat2"]
+    return any(products_in(eqn.params["jaxpr"]) for eqn in found)
 
 
 def assert_changes_nothing(name, tolerance=1e-5, **options):
