@@ -217,6 +217,10 @@ class Placement:
         placed: Batch = jax.tree.map(_put, batch, batch.map_rows(sharding, lambda _: whole))
         return placed
 
+    def sent_ahead(self, batch: Batch) -> Batch:
+        """As `put_batch`, but leaves nothing on the host for a step's dispatch to send."""
+        return self.put(batch) if self.is_single_device else self.put_batch(batch)
+
     def spread(self, work: Callable[[S, Batch, Peers], T], shared: S, batch: Batch) -> T:
         """Traces `work(shared, rows, peers)`, which must return the same on all its peers."""
         peers = Peers(self.n_batch_parts, self._batch_axes)

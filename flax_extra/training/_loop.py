@@ -449,6 +449,8 @@ class TrainLoop:
         capacity = self._capacity
         may_restart = self._n_steps is not None
         is_shared = jax.process_count() > 1
+        # A batch that is sent before the previous step's dispatch travels while that step runs.
+        prefetches = not (is_shared or self._placement.is_cpu)
         waited = 0.0
         # Behind a slow loader a dispatch does not wait to be full, or a fault would be seen late.
         patience = math.inf if is_shared else _LONG_FETCH_SECONDS
@@ -469,8 +471,12 @@ class TrainLoop:
                 waited += now() - started
                 if fetched is None:
                     return not stopper.agreed
-                if capacity == 1:
+                if capacity == 1 and not prefetches:
                     train_one(fetched[0], fetched[1])
+                elif capacity == 1:
+                    earlier = work
+                    work = [fetched._replace(batch=self._placement.sent_ahead(fetched.batch))]
+                    runner.train_several(earlier)
                 else:
                     work.append(fetched)
                     if len(work) < capacity and waited < dispatch_after:
@@ -483,7 +489,8 @@ class TrainLoop:
                     stopper.allow_interrupt()
         finally:
             self._checkpoints.data_wait += waited
-            runner.train_several(work)  # Also if the loader failed: these batches count as used.
+            if runner.watch.fault is None:  # Also if the loader failed: these count as used.
+                runner.train_several(work)
         return False
 
 

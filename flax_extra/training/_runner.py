@@ -128,7 +128,11 @@ class Runner:
             self._keep_up()
 
     def train_several(self, work: list[Fetched]) -> None:
-        """Dispatches the steps of alike batches as one call."""
+        """Dispatches the steps of alike batches as one call, where a call takes several."""
+        if self._capacity == 1:
+            for batch, epoch in work:
+                self.train_one(batch, epoch)
+            return
         is_behind = False
         for shapes, alike in itertools.groupby(work, key=lambda fetched: shapes_of(fetched.batch)):
             batches, epochs = zip(*alike, strict=True)

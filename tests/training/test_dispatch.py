@@ -1,4 +1,4 @@
-"""What a loop compiles, which is most of what a first step costs."""
+"""What a loop compiles, and how it dispatches on an accelerator."""
 
 import jax
 import optax
@@ -7,6 +7,7 @@ from flax import linen as nn
 
 from flax_extra.random import into_collection
 from flax_extra.sharding import Placement
+from flax_extra.training import DivergenceError
 from tests.toys import KEY, Net, assert_close, batches, by_hand, last, make_loop, variables_of
 
 COMPILED = "Finished XLA compilation of"
@@ -73,3 +74,44 @@ def test_on_an_accelerator_a_full_dispatch_has_a_constant_length(monkeypatch):
     assert "scan" in full
     assert_close(found.variables, expected.variables)
     assert found.loss == pytest.approx(expected.loss)
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_on_an_accelerator_a_batch_is_sent_before_the_previous_step(devices, monkeypatch):
+    model, data = Net(), batches(*[4] * 5)
+    expected = last(make_loop(model, data, devices=devices))
+    steps_before = []
+    sent_ahead = Placement.sent_ahead
+
+    def watched(self, batch):
+        steps_before.append(loop.step)
+        sent = sent_ahead(self, batch)
+        assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(sent))
+        return sent
+
+    monkeypatch.setattr(Placement, "is_cpu", False)
+    monkeypatch.setattr(Placement, "sent_ahead", watched)
+    loop = make_loop(model, data, devices=devices)
+    found = last(loop)
+    assert steps_before == [0, 1, 1, 2, 3]  # The checkpoint at step 1 waits for its step.
+    assert found.step == 5
+    assert_close(found.variables, expected.variables)
+
+
+def test_on_an_accelerator_no_batch_is_lost_to_an_error(monkeypatch):
+    model, data = Net(), batches(*[4] * 12)
+    expected = last(make_loop(model, data))
+    monkeypatch.setattr(Placement, "is_cpu", False)
+
+    def fail_once(progress):
+        if progress.step == 3:
+            raise KeyError
+
+    loop = make_loop(model, data, on_step=fail_once)
+    with pytest.raises(KeyError):
+        last(loop)
+    assert_close(last(loop).variables, expected.variables)
+
+    data[2] = (data[2][0] * float("nan"), data[2][1])
+    with pytest.raises(DivergenceError, match="step 3"):
+        last(make_loop(model, data, on_step=lambda _: None))
