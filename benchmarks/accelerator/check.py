@@ -28,15 +28,21 @@ CASES = {
     "RNNLM": (RNNLM(61, 16), TEXT, SGD),
     "CNN, SINGD": (SmallCNN(), IMAGES, SINGD),
 }
+# float32 with the device's own rounding of products: TF32 on a GPU, and bfloat16 on a TPU.
+DEVICE_DEFAULT = "default matmul"
 # The case, its precision, and the error allowed, relative to the CPU's result in float32.
 CHECKS = [(case, None, 1e-3) for case in CASES] + [
     ("GPT-2", "bfloat16", 5e-2),
     ("GPT-2", "float16", 1e-2),
+    ("CNN, SINGD", DEVICE_DEFAULT, 5e-2),
 ]
 
 
 def results(case, precision=None, **options):
     """Returns how far training has moved each weight, and the outputs after it."""
+    if precision == DEVICE_DEFAULT:
+        with jax.default_matmul_precision(None):
+            return results(case, **options)
     model, data, optimizer = CASES[case]
     start = jax.jit(model.init)(jax.random.key(0), data[0][0])
     task = TrainTask(model.apply, optimizer, cross_entropy, data, precision=precision)

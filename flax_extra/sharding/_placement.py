@@ -100,7 +100,9 @@ class Placement:
         self, jitted: jax.stages.Wrapped, *args: PyTree, traced: jax.stages.Traced | None = None
     ) -> Callable[..., PyTree]:
         """Compiles `jitted` for arguments like `args`, unless an identical program was compiled."""
-        if any(jax.config.values[name] for name in _DEBUGGING_OPTIONS):
+        is_debugging = any(jax.config.values[name] for name in _DEBUGGING_OPTIONS)
+        # On JAX 0.10.2 an executable refuses the layout that a placed int4 array has.
+        if is_debugging or any(map(_is_narrower_than_a_byte, jax.tree.leaves(args))):
             return self.scope()(jitted)
         lowered = self.traced(lambda: (traced or jitted.trace(*args)).lower())
         with compiling_alike(self.devices):
@@ -296,6 +298,11 @@ def _sharding(mesh: Mesh, split: _rules.Split, is_single_device: bool) -> Shardi
 def _with_axis_of_one(work: Callable[[], T], axis: str) -> T:
     result: T = jax.tree.map(lambda leaf: leaf[0], jax.vmap(work, axis_size=1, axis_name=axis)())
     return result
+
+
+def _is_narrower_than_a_byte(leaf: jax.Array) -> bool:
+    is_number = jnp.issubdtype(leaf.dtype, jnp.number)
+    return is_number and jax.dtypes.itemsize_bits(leaf.dtype) < 8
 
 
 def _is_key(leaf: object) -> bool:

@@ -135,8 +135,9 @@ class MemoryLimit:
 
     def _estimate(self, program: Program, n_rows: int, *args: PyTree) -> MemoryEstimate:
         run = program.compiled(n_rows, *args).run
-        # Under JAX's debugging options nothing is compiled ahead, and not every back end counts.
-        usage = run.memory_analysis() if isinstance(run, jax.stages.Compiled) else None
+        if not isinstance(run, jax.stages.Compiled):  # As under JAX's debugging options.
+            run = self._template.placement.traced(program.trace(*args).lower).compile()
+        usage = run.memory_analysis()  # Not every back end counts.
         return dataclasses.replace(
             self._of_state(),
             batch_bytes=bytes_per_device(args[-1]),

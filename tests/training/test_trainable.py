@@ -8,6 +8,7 @@ import pytest
 
 from flax_extra.checkpoint import CheckpointFileReader, CheckpointFileWriter
 from flax_extra.optimizer import singd
+from flax_extra.training import TrainLoop, TrainTask
 from tests.toys import (
     LINEAR,
     Net,
@@ -17,6 +18,7 @@ from tests.toys import (
     by_hand,
     last,
     make_loop,
+    mse,
     variables_of,
 )
 
@@ -115,3 +117,23 @@ def test_an_integer_parameter_must_be_frozen():
     variables = {"params": {"kernel": np.ones((3, 2), np.int8), "bias": np.zeros(2)}}
     with pytest.raises(ValueError, match=r"kernel is int8.*trainable="):
         make_loop(LINEAR, DATA, init=variables)
+
+
+def test_a_frozen_base_of_four_bits_trains_and_resumes(tmp_path):
+    base = np.arange(-3, 3).reshape(3, 2)
+    extra = np.zeros((3, 2), np.float32)
+    data = batches(4, 4, 4)
+
+    def apply(variables, x):
+        return x @ (variables["params"]["base"].astype(np.float32) + variables["params"]["extra"])
+
+    def train(init, n_steps):
+        task = TrainTask(apply, optax.sgd(0.1), mse, data, trainable="extra")
+        return last(TrainLoop(init, task, 0, n_steps=n_steps, stdout=False, memory_limit=2**30))
+
+    narrow = {"params": {"base": base.astype(jnp.int4), "extra": extra}}
+    CheckpointFileWriter(tmp_path)(train(narrow, 2))
+    found = train(CheckpointFileReader(tmp_path, target=narrow), 3)
+    expected = train({"params": {"base": base.astype(np.float32), "extra": extra}}, 3)
+    assert found.model_params["base"].dtype == jnp.int4
+    assert_close(found.model_params["extra"], expected.model_params["extra"])
