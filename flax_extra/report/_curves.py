@@ -141,7 +141,7 @@ class Curves:
         for group, values in groups.items():
             for metric, value in values.items():
                 self._offered.add(metric)
-                if self._wanted is None or metric in self._wanted:
+                if self._is_drawn(group, metric):
                     chart = self._chart(metric)
                     self._add_point(chart.curves[fold or group], event, training, float(value))
                     chart.thin(1)
@@ -199,6 +199,11 @@ class Curves:
             self._has_first_fold = True
         self._fold_lines.add(fold)
         return Training(event.step)
+
+    def _is_drawn(self, group: str, metric: str) -> bool:
+        if self._wanted is None:
+            return group != "layers"  # Three charts for each module would bury the others.
+        return metric in self._wanted
 
     def _follow_run(self, event: Event) -> Training | None:
         """Drops the points that the event outdates. Returns `None` if it only revisits a step."""

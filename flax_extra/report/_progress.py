@@ -92,5 +92,5 @@ def _headline(groups: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
         name if group == "train" else f"{group}/{name}": value
         for group, values in groups.items()
         for name, value in values.items()
-        if name not in DIAGNOSTICS
+        if name not in DIAGNOSTICS and group != "layers"
     }

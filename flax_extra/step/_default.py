@@ -1,6 +1,7 @@
 """The step of a `TrainTask`: differentiate the loss, and run the optimizer once."""
 
 import copy
+import dataclasses
 from collections.abc import Callable
 from typing import Self
 
@@ -30,6 +31,7 @@ from flax_extra.step._complex import conjugated, needing_conjugation
 from flax_extra.step._contract import GRADIENTS_NORM, SKIPPED, all_finite, global_norm, same_types
 from flax_extra.step._freezing import Frozen, freeze
 from flax_extra.step._gradients import BatchGradients, Gradients
+from flax_extra.step._layer_metrics import layer_metrics
 from flax_extra.step._master_weights import MasterWeights
 from flax_extra.step._scores import Scores
 from flax_extra.step._streams import Streams
@@ -164,8 +166,15 @@ class DefaultStep:
         if found.written and skipped is not None:
             new = new._replace(params=optax.tree.where(skipped, state.params, new.params))
         extras = {} if skipped is None else {SKIPPED: skipped}
-        norm = global_norm(true_grads, sharded=self._placement.may_split_weights)
-        return new, found.scores.adding({GRADIENTS_NORM: norm, **extras})
+        sharded = self._placement.may_split_weights
+        norm = global_norm(true_grads, sharded=sharded)
+        scores = found.scores.adding({GRADIENTS_NORM: norm, **extras})
+        if self._task.layer_metrics:
+            if skipped is not None:
+                updates = optax.tree.where(skipped, optax.tree.zeros_like(updates), updates)
+            layers = layer_metrics(true_grads, updates, new.params, sharded=sharded)
+            scores = dataclasses.replace(scores, layers=layers)
+        return new, scores
 
     def _undone_if_bad(
         self, old: TrainState, new: TrainState, loss: jax.Array, grads: Params

@@ -37,12 +37,14 @@ class Scores:
         weighted: Those that gave a weight of their own. The others weigh by their examples.
         means: A value for each name.
         weights: A weight for each name.
+        layers: The task's `layer_metrics`, which are of one step and never averaged.
     """
 
     names: tuple[str, ...] = field(metadata={"static": True})
     weighted: frozenset[str] = field(metadata={"static": True})
     means: jax.Array
     weights: jax.Array
+    layers: dict[str, jax.Array] = field(default_factory=dict)
 
     @classmethod
     def of(cls, named: Mapping[str, Mean], n_rows: int) -> Self:

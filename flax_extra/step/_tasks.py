@@ -52,6 +52,8 @@ class TrainTask:
             are not finite. A skipped step uses up its batch, and changes no state.
         remat: Whether the backward pass computes most activations again, in place of keeping them.
             By default it does only if the step would not fit the loop's `memory_limit` otherwise.
+        layer_metrics: Whether checkpoints have the group `"layers"`: the norms of each trainable
+            module's gradients, updates and weights at their step.
     """
 
     apply: Apply
@@ -67,6 +69,7 @@ class TrainTask:
     trainable: Trainable | None = None
     skip_non_finite: int = 0
     remat: bool | None = None
+    layer_metrics: bool = False
 
     def __post_init__(self) -> None:
         check_function("apply", self.apply)
@@ -80,6 +83,8 @@ class TrainTask:
         one_of("reduction", self.reduction, get_args(Reduction))
         if not isinstance(self.remat, bool | None):
             raise ValueError(f"remat must be True, False or None, but got {self.remat!r}")
+        if not isinstance(self.layer_metrics, bool):
+            raise ValueError(f"layer_metrics must be True or False, but got {self.layer_metrics!r}")
         as_policy(self.precision)
         check_optimizer(self.optimizer)
         check_trainable(self.trainable)

@@ -2,11 +2,13 @@
 
 import copy
 import time
+from collections.abc import Mapping
 from typing import TypeVar
 
 from flax_extra._internal.eval_weights import STATISTICS, has_eval_weights, weights_checksum
 from flax_extra._runtime.stopping import Stopper
 from flax_extra.data import Cursor
+from flax_extra.optimizer import LossScaleState
 from flax_extra.state import Checkpoint, Interval, Layout, Repeat
 from flax_extra.step import GRADIENTS_NORM
 from flax_extra.training._loop_state import LoopState
@@ -78,7 +80,7 @@ class Checkpoints:
             n_completed_steps=runner.step - runner.interval_start,
             elapsed_time=self.elapsed,
             is_last=is_last,
-            metrics={"train": metrics},
+            metrics=_groups(metrics, runner.tally.layers),
             run_id=previous.run_id,
             n_steps=n_steps,
             epoch=runner.epoch,
@@ -97,7 +99,7 @@ class Checkpoints:
         previous = self.previous
         arrays, _ = self._snapshot()
         summary = previous.replace(
-            metrics={"train": previous.metrics.get("train", {})},
+            metrics=_groups(previous.metrics.get("train", {}), previous.metrics.get("layers", {})),
             is_last=is_last,
             n_steps=n_steps,
             should_stop=False,
@@ -121,10 +123,9 @@ class Checkpoints:
         if GRADIENTS_NORM in means:
             metrics[GRADIENTS_NORM] = means[GRADIENTS_NORM]
         metrics["weights_l2norm"] = weights_norm
-        metrics |= means
-        rates = self._settings.hyperparameters.metrics(arrays.state.optimizer_state)
-        for name, rate in rates.items():
-            metrics.setdefault(name, rate)
+        metrics |= means | runner.tally.rates
+        if isinstance(state := arrays.state.optimizer_state, LossScaleState):
+            metrics.setdefault("loss_scale", float(state.scale))
         return metrics
 
     def _snapshot(self) -> tuple[RunArrays, float]:
@@ -174,6 +175,12 @@ class Checkpoints:
 
 def without_arrays(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint.replace(model_params={}, model_state={}, optimizer_state=None)
+
+
+def _groups(
+    train: Mapping[str, float], layers: Mapping[str, float]
+) -> dict[str, Mapping[str, float]]:
+    return {"train": train, "layers": layers} if layers else {"train": train}
 
 
 def _sum_if_known(total: Number | None, added: Number | None) -> Number | None:

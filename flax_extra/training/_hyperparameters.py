@@ -11,7 +11,6 @@ import numpy as np
 import optax
 
 from flax_extra._internal.trees import leaves, path_name
-from flax_extra.optimizer import LossScaleState
 
 Values = Mapping[str, object]
 
@@ -37,21 +36,6 @@ class Hyperparameters:
         self.constants = {path_name(p): i for p, i in injected.items() if p not in scheduled}
         if has_static_scale:
             self.constants["scale"] = [path for path, _ in found].index(("scale",))
-        rates = {
-            p: i for p, i in injected.items() if p[-1] == "learning_rate" and not found[i][1].shape
-        }
-        self._rates = {
-            "learning_rate" if len(rates) == 1 else f"learning_rate/{_group(path)}": index
-            for path, index in rates.items()
-        }
-
-    def metrics(self, state: optax.OptState) -> dict[str, float]:
-        """Returns the learning rates that the last step used, and the loss scale."""
-        flat = jax.tree.leaves(state) if self._rates else []
-        found = {name: float(flat[index]) for name, index in self._rates.items()}
-        if isinstance(state, LossScaleState):
-            found["loss_scale"] = float(state.scale)
-        return found
 
     def values(self, arrays: Sequence[object]) -> dict[str, object]:
         """Returns an array for each of the `constants` as JSON values."""
@@ -73,6 +57,18 @@ class Hyperparameters:
             )
             announce(f"The script has changed {what}: using {now[name]}, and not {held[name]}.")
         return {self.constants[name]: now[name] for name in changed}
+
+
+def learning_rates(state: optax.OptState) -> dict[str, jax.Array]:
+    """Returns the injected rates that the last step used, under their metrics' names."""
+    rates = {
+        path: leaf
+        for path, leaf in leaves(state, ())
+        if path[-2:] == ("hyperparams", "learning_rate") and not leaf.shape
+    }
+    if len(rates) == 1:
+        return {"learning_rate": rates.popitem()[1]}
+    return {f"learning_rate/{_group(path)}": rate for path, rate in rates.items()}
 
 
 def _group(path: tuple[object, ...], *, keep: bool = False) -> str:

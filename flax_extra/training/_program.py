@@ -15,7 +15,6 @@ from flax_extra._internal.trees import by_name
 from flax_extra._runtime.compiled import shapes_of, warn_of_many_shapes
 from flax_extra.state import TrainState
 from flax_extra.step import (
-    LOSS,
     DefaultStep,
     TaskStep,
     TrainTask,
@@ -23,6 +22,7 @@ from flax_extra.step import (
     explained,
     global_norm,
 )
+from flax_extra.training._hyperparameters import learning_rates
 from flax_extra.training._packing import Packing
 from flax_extra.training._records import Columns, as_record
 from flax_extra.training._template import Template
@@ -197,11 +197,11 @@ class Program:
             number.astype(jnp.int32),
             functools.partial(self._whole_params, frozen),
         )
-        self._columns = Columns(scores.names, LOSS in scores.weighted)
         tick = np.arange(len(clock)) == 0
         is_finite = all_finite(state.params, sharded=self._placement.may_split_weights)
         leaves = self._packing.packed(jax.tree.leaves(state), _joined)
-        return leaves, clock + tick, as_record(scores, is_finite)
+        self._columns, record = as_record(scores, learning_rates(state.optimizer_state), is_finite)
+        return leaves, clock + tick, record
 
     def _train_steps(
         self, leaves: Leaves, clock: jax.Array, frozen: Leaves, work: tuple[Batch, jax.Array | None]

@@ -20,16 +20,31 @@ _NOT_TASK_METRICS = (LOSS, GRADIENTS_NORM, SKIPPED)
 
 
 class Columns(NamedTuple):
-    """The names of a step's metrics, with the loss first, and whether the loss gave a weight."""
+    """What a step's record holds.
+
+    Attributes:
+        names: The metrics that are averaged over steps, with the loss first.
+        has_weight: Whether the loss gave a weight.
+        rates: The names of the learning rates.
+        layers: The names of the layers' metrics.
+    """
 
     names: tuple[str, ...]
     has_weight: bool
+    rates: tuple[str, ...] = ()
+    layers: tuple[str, ...] = ()
 
 
-def as_record(scores: Scores, params_are_finite: jax.Array) -> jax.Array:
-    """Returns a row with the means, their weights, and whether the new parameters are finite."""
-    flag = params_are_finite.astype(scores.means.dtype)[None]
-    return jnp.concatenate([scores.means, scores.weights, flag])[None]
+def as_record(
+    scores: Scores, rates: Mapping[str, jax.Array], params_are_finite: jax.Array
+) -> tuple[Columns, jax.Array]:
+    """Returns a step's row, and what it holds. A task's own metric hides a rate of its name."""
+    rates = {name: rate for name, rate in rates.items() if name not in scores.names}
+    layers = dict(sorted(scores.layers.items()))
+    columns = Columns(scores.names, LOSS in scores.weighted, tuple(rates), tuple(layers))
+    single = [*rates.values(), *layers.values(), params_are_finite]
+    parts = [value.astype(scores.means.dtype)[None] for value in single]
+    return columns, jnp.concatenate([scores.means, scores.weights, *parts])[None]
 
 
 class Records(NamedTuple):
@@ -39,12 +54,16 @@ class Records(NamedTuple):
     columns: Columns
     means: NDArray[np.float64]
     weights: NDArray[np.float64]
+    rates: NDArray[np.float64]
+    layers: NDArray[np.float64]
     params_are_finite: NDArray[np.bool_]
 
     @classmethod
     def of(cls, first_step: int, columns: Columns, rows: NDArray[np.float64]) -> Self:
         n = len(columns.names)
-        return cls(first_step, columns, rows[:, :n], rows[:, n:-1], rows[:, -1] != 0)
+        end = 2 * n + len(columns.rates)
+        parts = rows[:, :n], rows[:, n : 2 * n], rows[:, 2 * n : end], rows[:, end:-1]
+        return cls(first_step, columns, *parts, rows[:, -1] != 0)
 
     def column(self, name: str) -> NDArray[np.float64]:
         """Returns a metric's values, or zeros if the step does not report it."""
@@ -57,10 +76,11 @@ class Records(NamedTuple):
         return is_skipped
 
     def by_step(self) -> Iterator[tuple[int, float, dict[str, float]]]:
-        """Yields each step's number, its loss and the task's metrics."""
+        """Yields each step's number, its loss, and the task's metrics with the learning rates."""
         means = np.where(self.weights == 0, np.nan, self.means)  # No terms are no perfect score.
-        for step, row in enumerate(means.tolist(), self.first_step):
-            named = zip(self.columns.names, row, strict=True)
+        names = self.columns.names + self.columns.rates
+        for step, row in enumerate(np.hstack([means, self.rates]).tolist(), self.first_step):
+            named = zip(names, row, strict=True)
             yield step, row[0], {name: x for name, x in named if name not in _NOT_TASK_METRICS}
 
 
@@ -70,11 +90,17 @@ class Tally:
     Args:
         sums: What `sums` gave in a run that was preempted in the middle of this interval.
         step_totals: The same of a run that counted steps, and not their weights.
+
+    Attributes:
+        rates: The learning rates of the latest step.
+        layers: The layers' metrics at the latest step.
     """
 
     def __init__(self, sums: Sums | None = None, step_totals: Sums | None = None) -> None:
         self.sums = {name: list(pair) for name, pair in (sums or {}).items()}
         self.n_terms: float | None = None
+        self.rates: dict[str, float] = {}
+        self.layers: dict[str, float] = {}
         self._step_totals = dict(step_totals or {})
         self._gradients_norm: float | None = None
 
@@ -94,6 +120,8 @@ class Tally:
                 self._add(name, total * float(column.mean()), n_steps * float(column.mean()))
         if GRADIENTS_NORM in names:
             self._gradients_norm = float(records.column(GRADIENTS_NORM)[-1])
+        self.rates = dict(zip(records.columns.rates, records.rates[-1].tolist(), strict=True))
+        self.layers = dict(zip(records.columns.layers, records.layers[-1].tolist(), strict=True))
         if records.columns.has_weight:
             self.n_terms = (self.n_terms or 0.0) + float(records.weights[:, 0].sum())
 
