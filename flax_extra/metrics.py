@@ -169,7 +169,7 @@ def whole_set(fn: Metric) -> Metric:
     Args:
         fn: Is called once for each evaluation, with the `(*outputs, *targets)` of the whole set
             as NumPy arrays. It is not traced, so it may call scikit-learn. It returns a number,
-            or a dict of numbers.
+            an array such as a confusion matrix, or a dict of those.
 
     Examples:
         >>> import numpy as np

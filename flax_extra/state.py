@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeAlias
 import jax
 import optax
 
+from flax_extra._internal.checks import is_array, one_number
 from flax_extra._internal.eval_weights import (
     STATISTICS,
     evaluation_params,
@@ -105,7 +106,7 @@ class Checkpoint:
         n_completed_steps: The steps trained since the previous checkpoint.
         elapsed_time: The seconds that those steps took, without the time spent in stages.
         is_last: Whether the loop ends here.
-        metrics: Python floats, as `metrics[group][name]`.
+        metrics: Python floats, as `metrics[group][name]`. A `whole_set` metric may be an array.
         run_id: Names the run. A resumed loop keeps it, and a fresh loop draws a new one.
         data_state: Where the training data stands after `step`: JSON values and bytes.
         stage_state: JSON values that a stage adds ahead of the writer, and finds again on the
@@ -136,7 +137,7 @@ class Checkpoint:
     n_completed_steps: int = 0
     elapsed_time: float = 0.0
     is_last: bool = False
-    metrics: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    metrics: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     run_id: str = ""
     data_state: PyTree = field(default=None, repr=False)
     stage_state: Mapping[str, Any] = field(default_factory=dict, repr=False)
@@ -200,9 +201,13 @@ class Checkpoint:
 
     @property
     def flat_metrics(self) -> dict[str, float]:
-        """The metrics as `{"group/name": value}`, which is what experiment trackers take."""
-        groups = self.metrics.items()
-        return {f"{group}/{name}": x for group, values in groups for name, x in values.items()}
+        """The metrics as `{"group/name": number}`, which trackers take. Arrays are left out."""
+        return {
+            f"{group}/{name}": value
+            for group, values in self.metrics.items()
+            for name, value in values.items()
+            if not is_array(value)
+        }
 
     def replace(self, **changes: Any) -> Self:
         """Returns a copy with the given fields changed.
@@ -218,17 +223,17 @@ class Checkpoint:
 
     def with_metrics(self, group: str, values: Mapping[str, Any]) -> Self:
         """Returns a copy with the scalars in `values` added to `metrics[group]`."""
-        added = {name: _scalar(f"{group}/{name}", value) for name, value in values.items()}
+        added = {name: one_number(f"{group}/{name}", value) for name, value in values.items()}
         merged = {**self.metrics.get(group, {}), **added}
         return self.replace(metrics={**self.metrics, group: merged})
 
-    def metric(self, name: str, group: str = "eval") -> float:
+    def metric(self, name: str, group: str = "eval") -> Any:
         """Returns `metrics[group][name]`, or raises a `ValueError` that lists what there is."""
         if name in self.metrics.get(group, {}):
             return self.metrics[group][name]
         if self.is_preempted and group in self.metrics and group != "train":
             return math.nan  # A metric that returns a dict may not have shown its names yet.
-        known = ", ".join(self.flat_metrics)
+        known = ", ".join(f"{g}/{name}" for g, values in self.metrics.items() for name in values)
         raise ValueError(
             f"step {self.step} has no metric {group}/{name} (it has {known or 'none'}): "
             "check the name and the group, and put the stage that computes it earlier"
@@ -255,7 +260,7 @@ class Progress:
         step: The step, from 1.
         epoch: The pass over the data, from 0.
         loss: The loss on this step's batch.
-        metrics: The task's metrics on this step's batch.
+        metrics: The task's metrics on this step's batch, and its injected `learning_rate`.
         fold: The fold, from 0, or `None` outside cross-validation.
         repeat: The repeat, from 0, or `None` outside cross-validation.
         n_steps: The step at which the loop will stop, where it is known.
@@ -292,12 +297,3 @@ def _size(tree: PyTree) -> str:
     if not sizes:
         return "<empty>"
     return f"<{sum(sizes):,} values in {len(sizes)} array{'s' * (len(sizes) != 1)}>"
-
-
-def _scalar(name: str, value: Any) -> float:
-    try:
-        return float(value)
-    except (TypeError, ValueError):
-        shape = getattr(value, "shape", None)
-        found = repr(value) if shape is None else f"shape {tuple(shape)}"
-        raise ValueError(f"the metric {name} must be one number, but got {found}") from None

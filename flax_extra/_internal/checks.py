@@ -17,6 +17,21 @@ def whole_number(name: str, value: object, *, minimum: int = 1) -> int:
     return int(value)
 
 
+def is_array(value: object) -> bool:
+    """Whether a metric's value is an array, such as a confusion matrix, and not one number."""
+    return bool(getattr(value, "ndim", 0))
+
+
+def one_number(metric: str, value: Any) -> float:
+    """Returns a metric's value as a float, or raises."""
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        shape = getattr(value, "shape", None)
+        found = repr(value) if shape is None else f"shape {tuple(shape)}"
+        raise ValueError(f"the metric {metric} must be one number, but got {found}") from None
+
+
 def one_of(name: str, value: object, choices: Collection[object]) -> None:
     """Raises unless `value` is among `choices`."""
     if value not in list(choices):

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 
 import jax
 
-from flax_extra._internal.checks import whole_number
+from flax_extra._internal.checks import one_number, whole_number
 from flax_extra._internal.files import local_folder
 from flax_extra._runtime.processes import on_every, on_first
 from flax_extra.checkpoint import _folder
@@ -55,7 +55,7 @@ class BestWriter(Writer):
         """Saves `checkpoint` if it is among the best of its run, and returns it."""
         if checkpoint.is_preempted:  # An undisturbed run would not have judged it.
             return checkpoint
-        checkpoint.metric(self.metric, self.group)
+        one_number(f"{self.group}/{self.metric}", checkpoint.metric(self.metric, self.group))
         self._lowest_cost = None
         self._wait()
         if self._joined_run != checkpoint.run_id:

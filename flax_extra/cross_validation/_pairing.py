@@ -112,6 +112,10 @@ def _follow(jaxpr: Jaxpr, sources: Sequence[frozenset[str]], n_rows: int) -> lis
     return [marks.get(id(var), frozenset()) for var in jaxpr.outvars]
 
 
+def _numbers(scores: PyTree) -> NumpyArray:
+    return np.concatenate(jax.tree.leaves(scores), axis=None)
+
+
 def _shapes_by_trial(function: _Function, given: _Shapes, dtype: np.dtype[np.generic]) -> _Shapes:
     """For a function that cannot be traced. One that broadcasts is blind to the targets' order."""
     n_rows = given.targets[0]
@@ -128,7 +132,7 @@ def _shapes_by_trial(function: _Function, given: _Shapes, dtype: np.dtype[np.gen
             with warnings.catch_warnings(action="ignore"):
                 matched = shapes.call(function, outputs.copy(), targets.copy())
                 reversed_ = shapes.call(function, outputs.copy(), targets[::-1].copy())
-            scores = np.array([jax.tree.leaves(matched), jax.tree.leaves(reversed_)], float)
+            scores = np.array([_numbers(matched), _numbers(reversed_)], float)
         except (*_SHAPE_ERRORS, ArithmeticError):
             return None
         is_same: NumpyArray = np.isclose(scores[0], scores[1], rtol=1e-4, equal_nan=True)

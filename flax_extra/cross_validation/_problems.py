@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from flax_extra._internal.whole_set import WholeSet
+from flax_extra._internal.whole_set import WholeSet, value_of
 from flax_extra.cross_validation._encoders import Scaler
 from flax_extra.cross_validation._features import NumpyArray, Table, plain_array
 from flax_extra.cross_validation._pairing import call_row_by_row
@@ -18,6 +18,8 @@ from flax_extra.cross_validation._recipe import Recipe
 from flax_extra.typing import Loss, Metric, Score
 
 Outputs = TypeVar("Outputs", NumpyArray, jax.Array)
+
+_N_CLASSES_SHOWN = 30
 
 
 class Predictions(NamedTuple):
@@ -59,7 +61,8 @@ class Classification:
         if outputs.ndim != 2 or outputs.shape[1] < n_classes:
             raise ValueError(
                 f"there are {n_classes} classes, but the model's outputs have shape "
-                f"{outputs.shape}: end it in {n_classes} logits, or pass task='regression'"
+                f"{outputs.shape}: end it in {n_classes} logits, mend any stray label, or pass "
+                f"task='regression'. The classes are {_listed(self.classes)}"
             )
         return outputs[:, :n_classes]
 
@@ -184,6 +187,12 @@ def _as_targets(y: Table) -> NumpyArray:
     return values if values.dtype.kind != "O" else values.astype(str)
 
 
+def _listed(classes: NumpyArray) -> str:
+    shown = ", ".join(map(repr, classes[:_N_CLASSES_SHOWN].tolist()))
+    n_more = len(classes) - _N_CLASSES_SHOWN
+    return f"{shown} and {n_more} more" if n_more > 0 else shown
+
+
 def _own_loss(learner: Recipe) -> Loss | None:
     if learner.loss is None:
         return None
@@ -209,8 +218,8 @@ def _evaluate(
         for name, score in named.items():
             if name in scores:
                 raise ValueError(f"two of the learner's scores are named {name!r}: rename one")
-            mean = score[0] if isinstance(score, tuple | list) else score
-            scores[name] = np.asarray(mean, float).item()
+            is_pair = isinstance(score, tuple | list) and not isinstance(metric, WholeSet)
+            scores[name] = value_of(name, score[0] if is_pair else score)
     return scores
 
 

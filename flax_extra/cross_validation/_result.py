@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from flax_extra._internal.checks import is_array
 from flax_extra._internal.output import html_table, printable
 from flax_extra.cross_validation._features import NumpyArray
 
@@ -47,11 +48,8 @@ class CrossValidationResult:
 
     @functools.cached_property
     def scores(self) -> dict[str, NumpyArray]:
-        """An array `[repeats, folds]` for each score."""
-        return {
-            name: np.reshape([fold.scores[name] for fold in self.folds], (self._n_repeats, -1))
-            for name in self.folds[0].scores
-        }
+        """An array `[repeats, folds]` for each score, followed by the score's own axes."""
+        return {name: self._by_fold(name) for name in self.folds[0].scores}
 
     @functools.cached_property
     def predictions(self) -> NumpyArray:
@@ -77,11 +75,12 @@ class CrossValidationResult:
         return html_table(header, rows)
 
     def _table(self) -> list[list[str]]:
-        scores = self.scores.values()
-        rows = [
-            ["repeat", "fold", *map(printable, self.scores)],
-            *([str(f.repeat), str(f.fold), *map(_number, f.scores.values())] for f in self.folds),
-        ]
+        names = [name for name, score in self.folds[0].scores.items() if not is_array(score)]
+        scores = [self._by_fold(name) for name in names]
+        rows = [["repeat", "fold", *map(printable, names)]]
+        for fold in self.folds:
+            numbers = [_number(fold.scores[name]) for name in names]
+            rows.append([str(fold.repeat), str(fold.fold), *numbers])
         with np.errstate(invalid="ignore"):  # An infinite score has no deviation.
             rows.append(["mean", "", *(_number(values.mean()) for values in scores)])
             rows.append(["std", "", *(_number(values.std()) for values in scores)])
@@ -90,6 +89,16 @@ class CrossValidationResult:
     @property
     def _n_repeats(self) -> int:
         return self.folds[-1].repeat + 1
+
+    def _by_fold(self, name: str) -> NumpyArray:
+        scores = [fold.scores[name] for fold in self.folds]
+        shape, *others = dict.fromkeys(map(np.shape, scores))
+        if others:
+            raise ValueError(
+                f"the score {name!r} has the shapes {shape} and {others[0]} in two folds: give it "
+                "one shape, as scikit-learn's labels= does, or read it from .folds"
+            )
+        return np.reshape(scores, (self._n_repeats, -1, *shape))
 
     def _by_row(self, name: str) -> NumpyArray:
         first = getattr(self.folds[0], name)

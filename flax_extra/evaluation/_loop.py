@@ -128,7 +128,8 @@ class EvalLoop:
             return self._preempted(checkpoint)
         metrics = self._metrics.of_set(results)
         self._names = list(metrics)
-        return checkpoint.with_metrics(self._group, metrics)
+        values = {**checkpoint.metrics.get(self._group, {}), **metrics}
+        return checkpoint.replace(metrics={**checkpoint.metrics, self._group: values})
 
     def run(self, checkpoints: Iterable[Checkpoint]) -> Iterator[Checkpoint]:
         """Evaluates each checkpoint, of a list or of a `TrainLoop`, as it comes."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from flax_extra._internal.batch import Batch
 from flax_extra._internal.output import is_main_process
-from flax_extra._internal.whole_set import WholeSet
+from flax_extra._internal.whole_set import WholeSet, value_of
 from flax_extra.evaluation._runner import joined
 from flax_extra.sharding import Peers
 from flax_extra.step import (
@@ -242,9 +242,8 @@ class SetMetrics:
         for name, function in self._whole_set.items():
             result: PyTree = function(*arrays)
             for key, value in result.items() if isinstance(result, Mapping) else [(name, result)]:
-                is_pair = type(value) is tuple and len(value) == 2
-                number = value[0] if is_pair else value
-                if np.ndim(number) == 0 and number != number:
+                number = value_of(key, value)
+                if isinstance(number, float) and math.isnan(number):
                     self._warn_of_nan(key, _first_bad_batch(batches))
                 found.append((key, number))
         return found

@@ -3,7 +3,7 @@
 import math
 from typing import Literal, NamedTuple
 
-from flax_extra._internal.checks import one_of, whole_number
+from flax_extra._internal.checks import one_number, one_of, whole_number
 from flax_extra.stage import StatefulStage
 from flax_extra.state import Checkpoint
 from flax_extra.typing import PyTree
@@ -98,7 +98,8 @@ class EarlyStopping:
     def _update(self, checkpoint: Checkpoint, state: PyTree) -> tuple[Checkpoint, PyTree]:
         record = _Record(**state)
         if not checkpoint.is_preempted:
-            value = float(checkpoint.metric(self._metric, self._group))
+            name = f"{self._group}/{self._metric}"
+            value = one_number(name, checkpoint.metric(self._metric, self._group))
             # A run of format 2 has no state from before the step that it resumes at.
             if checkpoint.step > record.step and not self._has_run_out(record):
                 record = self._counted(record, value, int(checkpoint.step))

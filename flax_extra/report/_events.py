@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import TypeVar
 
+from flax_extra._internal.checks import is_array
 from flax_extra.state import Checkpoint, Progress
 
 Event = Checkpoint | Progress
@@ -16,13 +17,15 @@ DIAGNOSTICS = frozenset(
 
 
 def metrics_of(event: Event) -> Mapping[str, Mapping[str, float]]:
-    """Returns the event's numbers as `[group][name]`."""
+    """Returns the event's numbers as `[group][name]`. Arrays are left out."""
     if isinstance(event, Checkpoint):
-        if not event.is_preempted:
-            return event.metrics
-        # NaN stands in for what the evaluation had no time to compute.
+
+        def is_shown(value: float) -> bool:
+            # NaN stands in for what the evaluation had no time to compute.
+            return not (is_array(value) or (event.is_preempted and math.isnan(value)))
+
         return {
-            group: {name: value for name, value in values.items() if not math.isnan(value)}
+            group: {name: value for name, value in values.items() if is_shown(value)}
             for group, values in event.metrics.items()
         }
     if isinstance(event, Progress):
