@@ -103,7 +103,10 @@ def _attend_band(
         if span.segments is not None:
             is_same = span.segments[:, places, None] == cut(span.segments, axis=1)[:, None]
             is_visible = (is_visible & is_same)[:, None, None]
-        scores = jnp.einsum("bhgqd,bhkd->bhgqk", block, cut(keys, axis=2))
+        # With a group's heads as one matrix, XLA does not transpose the scores' gradient.
+        rows = block.reshape(*block.shape[:2], -1, block.shape[4])
+        scores = jnp.einsum("bhqd,bhdk->bhqk", rows, cut(keys, axis=2).mT)
+        scores = scores.reshape(*block.shape[:4], n_keys)
         # An added mask costs nothing in the backward pass, where a selected one costs a pass.
         scores += jnp.where(is_visible, 0, -jnp.inf)
         weights = jnp.exp(scores - jax.lax.stop_gradient(scores).max(-1, keepdims=True))

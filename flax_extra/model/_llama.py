@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.core import FrozenDict
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
+from flax_extra._internal.annotations import unboxed
 from flax_extra._internal.checks import whole_number
 from flax_extra.model._attention import Cache, Span, Window, attend
 from flax_extra.model._config import Source, TokenIds
@@ -20,9 +22,18 @@ from flax_extra.model._projection import BY_COLUMNS, BY_ROWS, WHOLE, Embedding, 
 from flax_extra.model._quantization import Quantization
 from flax_extra.model._rotary import SCALING_NAMES, Rotation, rotation
 from flax_extra.model._tokens import embedded
+from flax_extra.model._tuned import on_cpu
+from flax_extra.typing import Params, Variables
 
 # Only a vocabulary that is padded like this is sure to divide among the devices.
 _VOCAB_MULTIPLE = 128
+# Attention computes its own scores again. With its result kept, the layer need not do so too.
+_ATTENDED = "attended"
+_SAVES_ATTENTION = jax.checkpoint_policies.save_only_these_names(_ATTENDED)
+# Neither policy keeps a float32 copy of a kernel.
+_SAVES_PROJECTIONS = jax.checkpoint_policies.save_from_both_policies(
+    _SAVES_ATTENTION, jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+)
 
 
 class Llama(Decoder):
@@ -136,23 +147,25 @@ class Llama(Decoder):
         x = embedded(table, tokens)
         rotate = rotation(positions, self._kv_shape()[1], self.rope_theta, self.rope_scaling)
 
-        # Even without `remat`, no float32 copy of a kernel is kept for the backward pass.
-        policy = None if self.remat else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+        stacks = self.variables.get("params", {}).get("blocks")
 
         def layer(
-            block: _Block, x: jax.Array, cache: Cache | None, window: Window
+            block: _Block, x: jax.Array, index: jax.Array, cache: Cache | None
         ) -> tuple[jax.Array, Cache | None]:
-            window = self.sliding_window if window is None else window
-            return block(x, cache, span, rotate, window)
+            call = _Block.__call__
+            if stacks is not None and on_cpu():
+                call = nn.map_variables(call, "params", lambda own: _sliced(own, stacks, index))
+            return call(block, x, cache, span, rotate, self._window(index))
 
+        policy = _SAVES_ATTENTION if self.remat else _SAVES_PROJECTIONS
         scanned = nn.scan(
             nn.remat(layer, prevent_cse=False, policy=policy),
             variable_axes={"params": 0},
             split_rngs={"params": True, "dropout": True},
-            length=self.n_layers,
             metadata_params={nn.PARTITION_NAME: None},
         )
-        x, caches = scanned(_Block(_Settings(self), name="blocks"), x, caches, self._windows())
+        block = _Block(_Settings(self), name="blocks")
+        x, caches = scanned(block, x, jnp.arange(self.n_layers), caches)
 
         x = nn.RMSNorm(self.norm_epsilon, name="final_norm")(x if caches is None else x[:, -1:])
         if self.tie_embeddings:
@@ -177,11 +190,11 @@ class Llama(Decoder):
         return self.n_kv_heads or self.n_heads, self.head_dim or self.d_model // self.n_heads
 
     @nn.nowrap
-    def _windows(self) -> jax.Array | None:
-        """Each layer's window, if they differ. Attention skips more where they do not."""
+    def _window(self, index: jax.Array) -> Window:
+        """A layer's window. Attention skips the keys before it only if all layers share it."""
         if self.sliding_window is None or not self.full_attention_layers:
-            return None
-        is_full = np.isin(np.arange(self.n_layers), self.full_attention_layers)
+            return self.sliding_window
+        is_full = jnp.isin(index, np.array(self.full_attention_layers))
         return jnp.where(is_full, np.iinfo(np.int32).max, self.sliding_window)
 
 
@@ -252,7 +265,7 @@ class _Attention(nn.Module):
             dropout=nn.Dropout(rate, deterministic=False),
         )
         output = self.settings.projection("output", model.d_model, BY_ROWS, model.output_bias)
-        return output(mixed), cache
+        return output(checkpoint_name(mixed, _ATTENDED)), cache
 
 
 class _MLP(nn.Module):
@@ -265,6 +278,22 @@ class _MLP(nn.Module):
         hidden = self.settings.projection("hidden", model.d_mlp, BY_COLUMNS, model.mlp_bias)
         output = self.settings.projection("output", model.d_model, BY_ROWS, model.mlp_bias)
         return output(nn.silu(gate(x)) * hidden(x))
+
+
+def _sliced(variables: Variables, stacks: Params, index: jax.Array) -> Variables:
+    """Takes a layer's bfloat16 arrays from their stacks again, behind a barrier.
+
+    On a CPU, JAX 0.10 slices bfloat16 by way of float32. With nothing to tie that conversion to
+    the layer, it converts the whole stack ahead of the scan, and holds the copy for the whole step.
+    """
+
+    def again(own: jax.Array, stack: jax.Array) -> jax.Array:
+        if own.dtype != jnp.bfloat16:
+            return own
+        stack, place = jax.lax.optimization_barrier((stack, index))
+        return jax.lax.dynamic_index_in_dim(stack, place, keepdims=False)
+
+    return {"params": jax.tree.map(again, unboxed(variables["params"]), unboxed(stacks))}
 
 
 def _checked_scaling(scaling: Mapping[str, float]) -> Mapping[str, float]:

@@ -1,13 +1,17 @@
 """The transformers' matrices: annotated for tensor parallelism, and perhaps quantized."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from flax_extra._internal.annotations import OptionalPartitioned
+from flax_extra._internal.jaxpr import transparent
+from flax_extra.model._tuned import on_cpu
 from flax_extra.model._quantization import SCALE_SUFFIX, Quantization, dequantized, stored_shapes
 
 # The mesh axis that a matrix's rows are split along, and the one for its columns.
@@ -35,7 +39,7 @@ class Projection(nn.Module):
         shape = (x.shape[-1], self.features)
         kernel = _matrix(self, "kernel", shape, self.split, self.stddev, self.quantize, axis=0)
         x, kernel = nn.dtypes.promote_dtype(x, kernel)
-        y = jax.lax.dot_general(x, kernel, (((x.ndim - 1,), (0,)), ((), ())))
+        y = _dot(x, kernel)
         if self.use_bias:
             y += self.param("bias", _annotated(nn.initializers.zeros, self.split[1]), shape[1:])
         if self.lora_rank:
@@ -63,12 +67,44 @@ def adapter(x: jax.Array, features: int, split: Split, rank: int, alpha: float |
     down_init = _annotated(nn.initializers.lecun_normal(), split[0], None)
     up_init = _annotated(nn.initializers.zeros, None, split[1])
     down = nn.Dense(rank, use_bias=False, kernel_init=down_init, name="lora_a")
-    up = nn.Dense(features, use_bias=False, kernel_init=up_init, name="lora_b")
+    up = nn.Dense(features, use_bias=False, kernel_init=up_init, dot_general=_dot, name="lora_b")
     return up(down(x) * lora_scale(rank, alpha))
 
 
 def lora_scale(rank: int, alpha: float | None) -> float:
     return 1.0 if alpha is None else alpha / rank
+
+
+def _dot(x: jax.Array, kernel: jax.Array, *_: object, **__: object) -> jax.Array:
+    """Stands in for `lax.dot_general` in an `nn.Dense`."""
+    n_inputs, n_outputs = kernel.shape
+    if on_cpu() and n_inputs < n_outputs:
+        return _widening_dot(x, kernel)
+    return _plain_dot(x, kernel)
+
+
+def _plain_dot(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    return jax.lax.dot_general(x, kernel, (((x.ndim - 1,), (0,)), ((), ())))
+
+
+_widening_dot = jax.custom_jvp(transparent(_plain_dot))
+
+
+@functools.partial(_widening_dot.defjvp, symbolic_zeros=True)
+def _widening_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    x, kernel = primals
+    x_dot, kernel_dot = tangents
+    y = _plain_dot(x, kernel)
+    terms = []
+    if not isinstance(x_dot, SymbolicZero):
+        terms.append(_plain_dot(x_dot, kernel))
+    if not isinstance(kernel_dot, SymbolicZero):
+        # For the kernel's gradient XLA transposes the input if that is a matrix, and otherwise
+        # the output's gradient, which here is larger.
+        terms.append(_plain_dot(x.reshape(-1, len(kernel)), kernel_dot).reshape(y.shape))
+    return y, functools.reduce(jnp.add, terms)
 
 
 def _matrix(
