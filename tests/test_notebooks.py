@@ -8,7 +8,7 @@ import pytest
 
 from flax_extra.model import load_gpt2
 from flax_extra.weights import load_weights
-from tests.model.tiny_gpt2 import TEXT, write_tiny_gpt2
+from tests.model.tiny_models import TEXT, write_tiny_gpt2
 from tests.toys import ROOT
 
 nbformat = pytest.importorskip("nbformat")

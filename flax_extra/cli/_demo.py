@@ -13,20 +13,21 @@ def add_demo_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["digits", "text", "finetune"],
         default="digits",
         help="a CNN on images (the default), a recurrent language model on a file's bytes, "
-        "or LoRA on a pretrained GPT-2",
+        "or LoRA on a pretrained language model",
     )
     parser.add_argument(
         "--data",
         type=Path,
         metavar="PATH",
         help="a folder of MNIST-format IDX files, gzipped or not; for text, any file "
-        "(default: the embedded digits; Python's own reference text); for finetune, a UTF-8 text",
+        "(default: the embedded digits; Python's own reference text); for finetune, a UTF-8 text, "
+        'or chats: a JSON Lines file with a {"messages": [...]} on each line',
     )
     parser.add_argument(
         "--model",
         metavar="NAME_OR_FOLDER",
-        help="the GPT-2 to fine-tune: a name on the Hugging Face hub, or a folder "
-        "(default: distilbert/distilgpt2)",
+        help="the model to fine-tune: a name on the Hugging Face hub, or a folder "
+        "(default: distilbert/distilgpt2; for chats, HuggingFaceTB/SmolLM2-135M-Instruct)",
     )
     parser.add_argument(
         "--out",

@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flax_extra.data import digits, read_idx
+from flax_extra.typing import PyTree
 
 _MAX_HELD_OUT_ROWS = 32
 
 
 class Examples(NamedTuple):
-    inputs: NDArray[Any]
+    inputs: PyTree
     targets: NDArray[Any]
 
 
@@ -66,25 +67,10 @@ def read_text(file: Path) -> str:
         raise ValueError(f"--data {file} is not UTF-8 text ({error}): save it as UTF-8") from error
 
 
-def next_token_rows(
-    file: Path, tokens: NDArray[np.int32], length: int, batch_size: int
-) -> tuple[Examples, Examples]:
-    """Returns rows of tokens and of their successors, with the last tenth held out.
-
-    Only an even sample of the held-out rows is kept, so that an evaluation takes seconds.
-    """
-    n_rows = (len(tokens) - 1) // length
-    if n_rows <= batch_size:
-        raise ValueError(
-            f"--data {file} is too short: it has {len(tokens)} tokens, but one batch of "
-            f"{batch_size} x {length} and one held-out row need {(batch_size + 1) * length + 1}. "
-            "Give a longer text"
-        )
-    rows = np.lib.stride_tricks.sliding_window_view(tokens, length + 1)[::length]
-    train, held_out = np.split(rows, [max(batch_size, n_rows - max(1, n_rows // 10))])
+def even_sample(held_out: NDArray[Any]) -> NDArray[Any]:
+    """Keeps few enough rows that a pretrained model's evaluation takes seconds."""
     n_kept = min(len(held_out), _MAX_HELD_OUT_ROWS)
-    held_out = held_out[np.arange(n_kept) * len(held_out) // n_kept]
-    return Examples(train[:, :-1], train[:, 1:]), Examples(held_out[:, :-1], held_out[:, 1:])
+    return held_out[np.arange(n_kept) * len(held_out) // n_kept]
 
 
 def without_control_characters(sample: str) -> str:

@@ -291,7 +291,8 @@ def _sliced(variables: Variables, stacks: Params, index: jax.Array) -> Variables
         if own.dtype != jnp.bfloat16:
             return own
         stack, place = jax.lax.optimization_barrier((stack, index))
-        return jax.lax.dynamic_index_in_dim(stack, place, keepdims=False)
+        layer: jax.Array = jax.lax.dynamic_index_in_dim(stack, place, keepdims=False)
+        return layer
 
     return {"params": jax.tree.map(again, unboxed(variables["params"]), unboxed(stacks))}
 

@@ -11,8 +11,8 @@ from jax.custom_derivatives import SymbolicZero
 
 from flax_extra._internal.annotations import OptionalPartitioned
 from flax_extra._internal.jaxpr import transparent
-from flax_extra.model._tuned import on_cpu
 from flax_extra.model._quantization import SCALE_SUFFIX, Quantization, dequantized, stored_shapes
+from flax_extra.model._tuned import on_cpu
 
 # The mesh axis that a matrix's rows are split along, and the one for its columns.
 Split: TypeAlias = tuple[str | None, str | None]

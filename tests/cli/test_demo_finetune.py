@@ -11,7 +11,7 @@ from flax_extra.cli import main
 from flax_extra.weights import load_weights
 from tests.cli.test_demo import reported
 from tests.model.test_pretrained import downloads
-from tests.model.tiny_gpt2 import TEXT, write_tiny_gpt2
+from tests.model.tiny_models import TEXT, write_tiny_gpt2
 
 pytest.importorskip("tokenizers")
 

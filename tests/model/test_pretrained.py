@@ -12,7 +12,7 @@ import optax
 import pytest
 
 from flax_extra._internal.trees import by_name
-from flax_extra.cli._demo_tokenizer import Tokenizer
+from flax_extra.cli._demo_text import Tokenizer
 from flax_extra.model import load_gpt2
 from tests.model.compare import assert_close, random_variables
 from tests.model.test_gpt2 import KEY, MODEL, TOKENS, numpy_logits
