@@ -3,6 +3,8 @@
 A turn is found by rendering the conversation in parts, so a template needs no markers.
 """
 
+import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -60,6 +62,11 @@ def _checked(conversation: Sequence[Message]) -> list[Message]:
                 f'holds {message!r:.80}: write each message as {{"role": text, "content": text}}'
             )
     roles = sorted({message["role"] for message in messages})
+    for role in roles:
+        # A template would render such a turn, and it would never be scored.
+        letters = re.sub(r"[\W_]", "", unicodedata.normalize("NFKD", role).lower())
+        if letters in ("system", "user", "assistant") and letters != role:
+            raise ValueError(f"has the role {role!r}: write it as {letters!r}")
     if "assistant" not in roles:
         raise ValueError(
             f"has no assistant turn to learn from, only the roles {roles}: give the answers the "

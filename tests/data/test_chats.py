@@ -106,6 +106,11 @@ def test_the_assistant_may_speak_first_twice_or_not_at_all_and_need_not_speak_la
         (None, chat("a", "b"), "no chat template"),
         (PLAIN, chat("a"), r"conversations\[0\] has no assistant turn.*\['user'\]"),
         (PLAIN, [], "no assistant turn"),
+        (
+            PLAIN,
+            [*chat("a", "b"), {"role": "Assistant ", "content": "c"}],
+            "write it as 'assistant'",
+        ),
         (PLAIN, {"messages": chat("a", "b")}, "is a dict: pass a list of messages"),
         (PLAIN, chat("a", None), r"holds \{'role': 'assistant', 'content': None\}"),
         ("{{ raise_exception('Roles must alternate') }}", chat("a", "b"), "Roles must alternate"),
