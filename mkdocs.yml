@@ -17,6 +17,7 @@ nav:
       - data.md
       - custom-steps.md
       - fine-tuning.md
+      - language-models.md
       - evaluation.md
       - nnx.md
   - Watch and keep a run:
@@ -45,6 +46,11 @@ nav:
       - Physics-informed loss: recipes/physics.md
       - Graph network: recipes/graphs.md
       - Reduce on plateau: recipes/plateau.md
+      - Instruction-tuning: recipes/instruction-tuning.md
+      - DPO: recipes/dpo.md
+      - Token budget: recipes/token-budget.md
+      - Large token file: recipes/token-file.md
+      - LoRA on your own model: recipes/lora.md
   - Reference:
       - reference/loops.md
       - reference/stages.md

@@ -29,7 +29,7 @@ from jax.extend.backend import get_backend
 from benchmarks.machine import describe_machine
 from flax_extra.checkpoint import CheckpointFileWriter
 from flax_extra.metrics import cross_entropy
-from flax_extra.model import load_gpt2
+from flax_extra.model import load_pretrained
 from flax_extra.precision import Policy
 from flax_extra.training import TrainLoop, TrainTask
 
@@ -38,7 +38,7 @@ OPTIMIZER = optax.adamw(1e-3)
 
 
 def model_and_batch(folder):
-    model, variables = load_gpt2(folder, lora_rank=8)
+    model, variables = load_pretrained(folder, lora_rank=8)
     shape = (2, min(64, model.max_length) + 1)
     tokens = np.random.default_rng(0).integers(model.vocab_size, size=shape, dtype=np.int32)
     return model, variables, (tokens[:, :-1], tokens[:, 1:])
@@ -152,7 +152,7 @@ def main():
     print("| | The loop | By hand | Ratio |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         # From a bfloat16 file, so that loading float32 weights does not set the peak.
-        model, variables = load_gpt2(args.model)
+        model, variables = load_pretrained(args.model)
         model.export(folder, variables, dtype="bfloat16")
         ours, theirs = (count_apart(contender, folder) for contender in CONTENDERS)
         for name, value in ours.items():

@@ -15,7 +15,7 @@ from flax import linen as nn
 from flax.traverse_util import flatten_dict, unflatten_dict
 from transformers import AutoModelForCausalLM
 
-from flax_extra.model import load_gpt2
+from flax_extra.model import load_pretrained
 from flax_extra.weights import load_weights
 
 TOLERANCE = 1e-4  # Of the largest logit.
@@ -29,7 +29,7 @@ def main():
     parser.add_argument("--out", metavar="DIR", help="where to keep the merged model")
     args = parser.parse_args()
 
-    model, variables = load_gpt2(args.model, lora_rank=args.lora_rank)
+    model, variables = load_pretrained(args.model, lora_rank=args.lora_rank)
     params = flatten_dict(nn.unbox(variables["params"]), sep="/")
     adapters = {path: leaf for path, leaf in params.items() if "lora_" in path}
     random = np.random.default_rng(0)

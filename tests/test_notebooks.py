@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from flax_extra.model import load_gpt2
+from flax_extra.model import load_pretrained
 from flax_extra.weights import load_weights
 from tests.model.tiny_models import TEXT, write_tiny_gpt2
 from tests.toys import ROOT
@@ -102,4 +102,4 @@ def test_finetune(execute, tmp_path):
         "lora_a",
         "lora_b",
     }
-    assert load_gpt2(out / "merged")[0].n_layers == 1
+    assert load_pretrained(out / "merged")[0].n_layers == 1

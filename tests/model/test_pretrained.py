@@ -13,7 +13,7 @@ import pytest
 
 from flax_extra._internal.trees import by_name
 from flax_extra.cli._demo_text import Tokenizer
-from flax_extra.model import load_gpt2
+from flax_extra.model import load_gpt2, load_pretrained
 from tests.model.compare import assert_close, random_variables
 from tests.model.test_gpt2 import KEY, MODEL, TOKENS, numpy_logits
 
@@ -54,12 +54,14 @@ def shard(folder):
 
 
 def test_an_export_loads_with_new_adapters_that_change_nothing(folder, variables):
-    model, loaded = load_gpt2(folder, lora_rank=2)
+    model, loaded = load_pretrained(folder, lora_rank=2)
     assert model == MODEL
     assert jax.tree.structure(loaded) == jax.tree.structure(variables)
     assert_close(numpy_logits(model, loaded, TOKENS), numpy_logits(MODEL, variables, TOKENS))
     assert by_name(loaded)["params/block_1/attention/lora_a/kernel"].all()
-    assert jax.tree.all(jax.tree.map(np.array_equal, loaded, load_gpt2(folder, lora_rank=2)[1]))
+    assert jax.tree.all(
+        jax.tree.map(np.array_equal, loaded, load_pretrained(folder, lora_rank=2)[1])
+    )
 
 
 def test_an_export_of_the_last_release_gives_the_logits_that_it_gave():
@@ -70,10 +72,10 @@ def test_an_export_of_the_last_release_gives_the_logits_that_it_gave():
 
 
 def test_the_layouts_that_models_are_published_in_load_alike(folder):
-    _, wanted = load_gpt2(folder)
+    _, wanted = load_pretrained(folder)
 
     def check():
-        assert jax.tree.all(jax.tree.map(np.array_equal, load_gpt2(str(folder))[1], wanted))
+        assert jax.tree.all(jax.tree.map(np.array_equal, load_pretrained(str(folder))[1], wanted))
 
     masks = {"h.0.attn.bias": np.ones((1, 1, 12, 12)), "h.0.attn.masked_bias": np.ones(())}
     edit_tensors(
@@ -90,14 +92,14 @@ def test_the_layouts_that_models_are_published_in_load_alike(folder):
 
 def test_half_precision_weights_keep_their_type(tmp_path, variables):
     MODEL.export(tmp_path, variables, dtype="bfloat16")
-    for name, leaf in by_name(load_gpt2(tmp_path, lora_rank=1)[1]).items():
+    for name, leaf in by_name(load_pretrained(tmp_path, lora_rank=1)[1]).items():
         assert leaf.dtype == (jnp.float32 if "lora_" in name else jnp.bfloat16)
 
 
 def test_what_is_wrong_with_a_folder_is_named(folder, variables):
     def refused(message, kind=ValueError, path=folder):
         with pytest.raises(kind, match=message):
-            load_gpt2(path)
+            load_pretrained(path)
 
     refused("is not a folder", FileNotFoundError, folder / "absent")
     refused("is not a folder", FileNotFoundError, folder / "config.json")
@@ -132,7 +134,7 @@ def test_what_is_wrong_with_a_folder_is_named(folder, variables):
 
 def test_a_name_is_downloaded_once_and_no_network_is_explained(folder, tmp_path, monkeypatch):
     constants = pytest.importorskip("huggingface_hub.constants")
-    _, wanted = load_gpt2(folder)
+    _, wanted = load_pretrained(folder)
     shard(folder)
 
     class Hub(http.server.BaseHTTPRequestHandler):
@@ -162,15 +164,17 @@ def test_a_name_is_downloaded_once_and_no_network_is_explained(folder, tmp_path,
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         try:
-            assert jax.tree.all(jax.tree.map(np.array_equal, load_gpt2("tiny/gpt2")[1], wanted))
+            assert jax.tree.all(
+                jax.tree.map(np.array_equal, load_pretrained("tiny/gpt2")[1], wanted)
+            )
             with pytest.raises(FileNotFoundError, match="neither a folder nor a public model"):
-                load_gpt2("tiny/other")
+                load_pretrained("tiny/other")
         finally:
             server.shutdown()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert jax.tree.all(jax.tree.map(np.array_equal, load_gpt2("tiny/gpt2")[1], wanted))
+    assert jax.tree.all(jax.tree.map(np.array_equal, load_pretrained("tiny/gpt2")[1], wanted))
     with pytest.raises(ConnectionError, match=r"cannot be reached.*or give a folder"):
-        load_gpt2("tiny/other")
+        load_pretrained("tiny/other")
 
 
 @pytest.mark.slow
@@ -216,14 +220,14 @@ def test_an_export_keeps_each_files_tokens_unless_they_were_changed(folder, tmp_
     paths = {"_name_or_path": str(folder), "tokenizer": {"files": [str(folder)]}}
     edit_json(folder / "config.json", eos_token_id=2, sep_token_id=5, **paths)
     edit_json(folder / "generation_config.json", eos_token_id=[2, 3], top_p=0.5, **paths)
-    model, variables = load_gpt2(folder)
+    model, variables = load_pretrained(folder)
     assert model.eos_token_id == (2, 3)
     config, generation = exported(model.clone(deterministic=False))
     assert (config["eos_token_id"], config["sep_token_id"]) == (2, 5)
     assert (generation["eos_token_id"], generation["top_p"]) == ([2, 3], 0.5)
     assert [file["eos_token_id"] for file in exported(model.clone(eos_token_id=7))] == [7, 7]
     (folder / "generation_config.json").unlink()
-    config, generation = exported(load_gpt2(folder)[0])
+    config, generation = exported(load_pretrained(folder)[0])
     assert (generation["eos_token_id"], "top_p" in generation) == (2, False)
 
 
@@ -252,7 +256,7 @@ def test_settings_and_aliases_are_read_and_exported_as_transformers_has_them(tmp
     names = {"n_embd": 12, "n_layer": 3, "n_positions": 4, "n_inner": 32}
     edit_json(tmp_path / "base" / "config.json", num_attention_heads=4, **aliases, **names)
     base = type(source).from_pretrained(tmp_path / "base")
-    model, variables = load_gpt2(tmp_path / "base")
+    model, variables = load_pretrained(tmp_path / "base")
     prompts = np.random.default_rng(0).integers(6, size=(32, 3))
     assert_close(jax.jit(model.apply)(variables, prompts), torch_logits(base, prompts))
 
@@ -274,22 +278,24 @@ def test_neither_old_shards_nor_an_old_file_pass_for_new_weights(tmp_path):
     old, new, tokens = torch_gpt2(0), torch_gpt2(1), TOKENS % 6
     old.save_pretrained(tmp_path / "both", max_shard_size="1KB")
     new.save_pretrained(tmp_path / "new")
-    model, variables = load_gpt2(tmp_path / "new")
+    model, variables = load_pretrained(tmp_path / "new")
     model.export(tmp_path / "both", variables)
     wanted = torch_logits(new, tokens)
     assert_close(torch_logits(type(new).from_pretrained(tmp_path / "both"), tokens), wanted)
-    assert_close(numpy_logits(*load_gpt2(tmp_path / "both"), tokens), wanted)
+    assert_close(numpy_logits(*load_pretrained(tmp_path / "both"), tokens), wanted)
 
     old.save_pretrained(tmp_path / "both", max_shard_size="1KB")
     with pytest.raises(ValueError, match=r"Move model\.safetensors away to use the shards"):
-        load_gpt2(tmp_path / "both")
+        load_pretrained(tmp_path / "both")
     (tmp_path / "both" / "model.safetensors").unlink()
-    assert_close(numpy_logits(*load_gpt2(tmp_path / "both"), tokens), torch_logits(old, tokens))
+    assert_close(
+        numpy_logits(*load_pretrained(tmp_path / "both"), tokens), torch_logits(old, tokens)
+    )
 
 
 def losses_of_distilgpt2(text, lengths):
     tokens = Tokenizer(DISTILGPT2, 50257).encode(text)[None, : max(lengths)]
-    model, variables = load_gpt2(DISTILGPT2, lora_rank=8)
+    model, variables = load_pretrained(DISTILGPT2, lora_rank=8)
     logits = jax.jit(model.apply)(variables, tokens[:, :-1])
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:])
     return [float(losses[0, : length - 1].mean()) for length in lengths]
