@@ -69,6 +69,12 @@ def whole_files(folder: Path, pattern: str) -> list[Path]:
     return sorted({*folder.glob(pattern), *filter(whole_copy, marked)})
 
 
+def remove_whole(path: Path) -> None:
+    """Deletes what `replacing` wrote to `path`, if anything."""
+    path.unlink(missing_ok=True)
+    _forget_spare(path)
+
+
 def flush(path: Path) -> None:
     """Makes a file, or the entries of a folder, outlast a power cut."""
     descriptor = os.open(path, os.O_RDONLY)

@@ -46,6 +46,13 @@ def short_name(value: object) -> str:
     return f"{call[1] if call else type(value).__name__}(...)"
 
 
+def text_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Returns a table for a terminal, in which every cell stays text."""
+    lines = [list(map(printable, cells)) for cells in [header, *rows]]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in lines)
+
+
 def html_table(header: Sequence[str], rows: Iterable[Sequence[str]], caption: str = "") -> str:
     """Returns a table for a notebook, in which every cell stays text."""
 

@@ -27,11 +27,13 @@ class FolderLock:
     Attributes:
         inventory: What the folder holds. Nobody else changes that meanwhile.
         holders: The writers that use the lock.
+        recorder: What last wrote to the run's record, and so knows how that ends.
     """
 
     def __init__(self, root: Path) -> None:
         self.inventory = Inventory(root)
         self.holders: weakref.WeakSet[object] = weakref.WeakSet()
+        self.recorder: object = None
         self._file = root / ".lock"
         self._signature = f"pid {os.getpid()} on its host\n{secrets.token_hex(16)}".encode()
         self._has_warned = False

@@ -140,6 +140,15 @@ class Inventory:
                 self._unlist(folder)
         return aside
 
+    def aside_of(self, run_id: str) -> Path | None:
+        """Returns the folder to which steps of this run were last set aside, if there is one."""
+        for aside in sorted((self.root / _folder.SET_ASIDE).glob("[0-9]*/"), reverse=True):
+            moved = Inventory(aside)
+            newest = filter(None, map(moved.newest, moved.all_series()))
+            if run_id in (summary.run_id for summary in newest):
+                return aside
+        return None
+
     def remove_unused_bases(self, in_use: Collection[Path]) -> None:
         """Deletes the bases that no step needs. `in_use` are those of the step just saved."""
         with self.guard:

@@ -6,7 +6,7 @@ import os
 import warnings
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
@@ -17,8 +17,10 @@ from flax_extra._runtime.processes import on_first
 from flax_extra.checkpoint import _folder, _format, _frozen, _integrity, _lock, _orbax
 from flax_extra.checkpoint._folder import step_of
 from flax_extra.checkpoint._integrity import Checksums, DamagedCheckpointError
+from flax_extra.checkpoint._recorder import Recorder
 from flax_extra.checkpoint._retention import Inventory, KeepNewest
 from flax_extra.checkpoint._save import Save, explaining_failure
+from flax_extra.checkpoint._settings import as_settings
 from flax_extra.state import Checkpoint, Interval
 
 # Writers that share a folder have to mind each other, in whichever order they run.
@@ -75,6 +77,10 @@ class Writer(ABC):
     def _missed(self, inventory: Inventory, checkpoint: Checkpoint) -> Iterator[Path]:
         """Yields other writers' steps, from before `checkpoint`, that this one would have kept."""
 
+    def _record_entry(self, lock: _lock.FolderLock, checkpoint: Checkpoint) -> Callable[[], None]:
+        """Returns what adds `checkpoint` to the run's record. A best writer keeps none."""
+        return lambda: None
+
     def _release(self) -> None:
         pending = self._pending
         self._pending = None
@@ -115,10 +121,15 @@ class Writer(ABC):
         """Saves a checkpoint. All processes must call it."""
         step = whole_number("step", checkpoint.step, minimum=0)
         displaced: list[Path] = []
+        record: Callable[[], None]
 
         def begin() -> tuple[str, bool] | None:
+            nonlocal record
             lock = self._claim(step)
+            record = self._record_entry(lock, checkpoint)
             if checkpoint.repeat_reason and self._has(lock.inventory, checkpoint):
+                with explaining_failure(self.output_dir, step):
+                    record()
                 return None
             self._let_writers_catch_up(lock, checkpoint)
             displaced.extend(self._displaced_by(lock.inventory, checkpoint))
@@ -126,7 +137,7 @@ class Writer(ABC):
 
         def publish(checksums: Checksums) -> None:
             assert self._lock is not None
-            self._publish(self._lock, folder, displaced, checksums)
+            self._publish(self._lock, folder, displaced, checksums, record)
 
         self._wait()
         begun = on_first(begin)
@@ -210,7 +221,12 @@ class Writer(ABC):
         return True
 
     def _publish(
-        self, lock: _lock.FolderLock, folder: Path, displaced: list[Path], checksums: Checksums
+        self,
+        lock: _lock.FolderLock,
+        folder: Path,
+        displaced: list[Path],
+        checksums: Checksums,
+        record: Callable[[], None] = lambda: None,
     ) -> None:
         """Commits a finished step. Nothing that a reader sees has changed before this."""
         step = step_of(folder)
@@ -218,6 +234,8 @@ class Writer(ABC):
         with explaining_failure(self.output_dir, step):
             lock.confirm()
             aside = inventory.set_aside(displaced) if displaced else None
+            # First, because a resume replaces a row that has no step, but repeats no stored step.
+            record()
             inventory.commit(folder, checksums)
         with inventory.guard:
             inventory.drop_other_versions(folder)
@@ -261,7 +279,8 @@ class CheckpointFileWriter(Writer):
     """A stage that saves every checkpoint, and keeps the newest few.
 
     When it returns, the checkpoint is on disk. From its first save until it is closed or
-    dropped, the folder is this process's to write to.
+    dropped, the folder is this process's to write to. It also keeps the run's record, for
+    `read_runs`: the metrics of every checkpoint, and what each start was made with.
 
     Args:
         output_dir: The run's folder. The lowest and highest writers can share it.
@@ -271,6 +290,8 @@ class CheckpointFileWriter(Writer):
             those to `set-aside/` with a warning, or, if False, raise `FileExistsError`.
         background: Whether to write while training goes on. It takes effect only inside a `with`
             block, whose end waits for the write. A failure is raised there or at the next save.
+        settings: JSON values that describe the run, in a dict, a dataclass or an
+            `argparse.Namespace`. A resume names those that have changed, and goes on.
 
     Examples:
         >>> import tempfile
@@ -291,8 +312,11 @@ class CheckpointFileWriter(Writer):
         keep_every: int | None = None,
         overwrite: bool = True,
         background: bool = False,
+        settings: object = None,
     ) -> None:
         root = local_folder("output_dir", output_dir)
+        self._settings = as_settings(settings)
+        self._recorder: Recorder | None = None
         self._rule = KeepNewest(
             None if keep is None else whole_number("keep", keep),
             None if keep_every is None else whole_number("keep_every", keep_every),
@@ -336,7 +360,16 @@ class CheckpointFileWriter(Writer):
 
     def _release(self) -> None:
         self._is_entered = False
+        self._recorder = None
         super()._release()
+
+    def _record_entry(self, lock: _lock.FolderLock, checkpoint: Checkpoint) -> Callable[[], None]:
+        recorder = self._recorder
+        if not recorder or recorder is not lock.recorder or recorder.run_id != checkpoint.run_id:
+            recorder = Recorder(lock.inventory, self._settings, checkpoint)
+            self._recorder = recorder
+            lock.recorder = recorder
+        return recorder.entry(checkpoint)
 
     def _other_regular_writers(self) -> list["CheckpointFileWriter"]:
         others = [writer for writer in self._writers_here() if writer is not self]

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from flax_extra import __version__
 from flax_extra._internal.checks import whole_number
 from flax_extra.cli._bench import add_bench_arguments, run_bench
 from flax_extra.cli._demo import add_demo_arguments, run_demo
+from flax_extra.cli._runs import add_runs_arguments, run_runs
 
 if TYPE_CHECKING:
     import jax
@@ -22,6 +24,7 @@ _COMMANDS = {
         "train or fine-tune a small model, and resume when run again",
     ),
     "bench": (add_bench_arguments, run_bench, "measure a model's speed and memory"),
+    "runs": (add_runs_arguments, run_runs, "list, compare and plot stored runs"),
 }
 
 
@@ -38,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: _report("warning", message)
             args.devices = _devices(args.devices)
             args.run(args)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ValueError, OSError, RuntimeError, ImportError, MemoryError) as error:
         _report("error", error)
         return 1
@@ -53,13 +58,14 @@ def _parser() -> argparse.ArgumentParser:
     for name, (add_arguments, run, summary) in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
         add_arguments(command)
-        command.add_argument(
-            "--devices",
-            type=int,
-            metavar="N",
-            help="how many devices to use (default: all); on a CPU they are emulated",
-        )
-        command.set_defaults(run=run)
+        command.set_defaults(run=run, devices=None)
+        if run is not run_runs:
+            command.add_argument(
+                "--devices",
+                type=int,
+                metavar="N",
+                help="how many devices to use (default: all); on a CPU they are emulated",
+            )
     return parser
 
 

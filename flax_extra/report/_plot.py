@@ -1,6 +1,7 @@
 """Learning curves drawn with matplotlib."""
 
 import base64
+import functools
 import io
 import math
 import os
@@ -8,6 +9,8 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from flax_extra._internal.checks import optional_import
 from flax_extra._internal.output import in_notebook, is_main_process, printable
@@ -25,6 +28,8 @@ _MIN_PAUSE_SECONDS = 1.0
 _PAUSE_PER_DRAWING = 10  # Drawing takes at most a tenth of the run.
 _MAX_COLUMNS = 3
 _MAX_LEGEND_ENTRIES = 10  # Beyond this the colours repeat, and a legend would mislead.
+_MAX_GROUPS_IN_LEGEND = 40
+_MAX_LABEL_LENGTH = 60
 _MAX_MARKED_POINTS = 30
 _VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
 
@@ -83,11 +88,7 @@ class LivePlot(Closing):
         return f"<LivePlot of {self._curves.metrics()}>"
 
     def _repr_png_(self) -> bytes | None:
-        if not self._curves.metrics():
-            return None
-        png = io.BytesIO()
-        self.figure().savefig(png, format="png", dpi=90)
-        return png.getvalue()
+        return _png(self.figure()) if self._curves.metrics() else None
 
     def _repr_html_(self) -> str | None:
         png = self._repr_png_()
@@ -112,6 +113,59 @@ class LivePlot(Closing):
             self._display = display(image, display_id=True)
         else:
             self._display.update(image)
+
+
+def draw_spread(metric: str, groups: list[list[Line]]) -> "Figure":
+    """Draws each group's mean in a band of one standard deviation, named as its first line is."""
+    from matplotlib import colormaps
+    from matplotlib.colors import to_hex
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 3.6), layout="constrained")
+    axes = figure.add_subplot()
+    palette = [f"C{index}" for index in range(len(groups))]
+    if len(groups) > _MAX_LEGEND_ENTRIES:
+        palette = [to_hex(color) for color in colormaps["turbo"](np.linspace(0, 1, len(groups)))]
+
+    means = []
+    colors: dict[str, str] = {}
+    for lines, color in zip(groups, palette, strict=True):
+        name = printable(lines[0].name)
+        if len(name) > _MAX_LABEL_LENGTH:
+            name = f"{name[:_MAX_LABEL_LENGTH]}..."
+        while name in colors:  # Groups that read alike, such as 1 and "1", keep their own colours.
+            name += " "
+        colors[name] = color
+        mean, deviation = _mean_and_deviation(name, lines)
+        means.append(mean)
+        if len(lines) > 1:
+            band = mean.values - deviation, mean.values + deviation
+            axes.fill_between(mean.steps, *band, color=color, alpha=0.2, linewidth=0)
+    _draw_panel(axes, metric, means, colors)
+    if len(colors) <= _MAX_GROUPS_IN_LEGEND:
+        _draw_legend(figure, colors)
+        longest = max(map(len, colors), default=0)
+        figure.set_size_inches(6 + 0.09 * longest, max(3.6, 0.23 * len(colors)))
+    # A notebook shows a figure by itself only once pyplot has been used.
+    vars(figure)["_repr_png_"] = functools.partial(_png, figure)
+    return figure
+
+
+def _mean_and_deviation(name: str, lines: list[Line]) -> tuple[Line, Any]:
+    """Takes, at each step, the lines that span it. One with no point there is interpolated."""
+    steps = sorted({step for line in lines for step in line.steps})
+    values = [np.interp(steps, line.steps, line.values) for line in lines]
+    spans = [[line.steps[0] <= step <= line.steps[-1] for step in steps] for line in lines]
+    with np.errstate(invalid="ignore", over="ignore"):  # A run that diverged leaves a gap.
+        mean = np.mean(values, axis=0, where=spans)
+        deviation = np.std(values, axis=0, where=spans)
+    return Line(name, steps, mean.tolist()), deviation
+
+
+def _png(figure: "Figure") -> bytes:
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=90)
+    return png.getvalue()
 
 
 def _draw(charts: dict[str, list[Line]]) -> "Figure":

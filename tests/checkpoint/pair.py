@@ -46,7 +46,8 @@ def distributed(step, score, weights=WEIGHTS):
 def save_with_every_stage(root):
     assert ck.CheckpointFileReader(root / "run")._find().outline.step == 1
     best = ck.LowestCheckpointFileWriter(root / "run", "score", background=True)
-    regular = ck.CheckpointFileWriter(root / "run", background=True)
+    settings = {"process": jax.process_index()}
+    regular = ck.CheckpointFileWriter(root / "run", background=True, settings=settings)
     with cb.serial(ck.SummaryLogger(), ck.SummaryWriter(root / "events"), best, regular) as stages:
         for step, score in [(2, 0.5), (3, 0.25), (4, 0.75)]:
             stages(distributed(step, score))

@@ -96,8 +96,8 @@ def test_restarts_on_a_mount_save_and_prune(tmp_path, kind):
         with mounted(folder, kind, host=step):
             save(folder, step, -step, value=step)
     names = [name for name in sorted(os.listdir(folder)) if not name.startswith("frozen-")]
-    assert names == [".lock", "3", "lowest-eval-score"]
-    assert len(os.listdir(folder)) == 4
+    assert names == [".lock", "3", "lowest-eval-score", "record"]
+    assert len(os.listdir(folder)) == 5
     assert os.listdir(folder / "lowest-eval-score") == ["3"]
 
 
@@ -144,6 +144,7 @@ def test_native_code_too_writes_each_file_once_and_renames_none(tmp_path):
 
     lines = [line for file in tmp_path.glob("trace.*") for line in file.read_text().splitlines()]
     inside = [line for line in lines if f"{tmp_path}/run/" in line and "/.lock" not in line]
+    inside = [line for line in inside if "/record" not in line]  # The double sees its calls.
     opened = [line.partition(" = ")[2] for line in inside if re.search("O_WRONLY|O_RDWR", line)]
     written = [result.partition("<")[2] for result in opened]
     assert sum("ocdbt.process_0/d/" in file for file in written) >= 4
@@ -189,7 +190,7 @@ def test_a_step_that_cannot_be_deleted_is_reported_and_removed_later(tmp_path, m
             write_all(CheckpointFileWriter(tmp_path, keep=1), [1, 2])
     assert CheckpointFileReader(tmp_path).steps() == [2]
     write_all(CheckpointFileWriter(tmp_path, keep=1), [3])
-    assert sorted(os.listdir(tmp_path)) == [".lock", "3"]
+    assert sorted(os.listdir(tmp_path)) == [".lock", "3", "record"]
 
 
 def rewrite(step_folder, text):

@@ -71,7 +71,7 @@ def test_a_users_file_in_a_step_is_not_checksummed_or_deleted(tmp_path, name, is
     notes[1].write_text("edited")
     assert (steps(tmp_path), CheckpointFileReader(tmp_path).read().step) == ([2], 2)
     assert files(tmp_path / "1") == notes[:1]
-    assert sorted(os.listdir(tmp_path)) == [".lock", "1", "2"]
+    assert sorted(os.listdir(tmp_path)) == [".lock", "1", "2", "record"]
 
 
 @pytest.mark.parametrize("run", ["a", "b"], ids=["a rollback", "a new run"])
@@ -128,7 +128,7 @@ def test_two_regular_writers_in_one_folder_are_refused(tmp_path):
     milestones(sample(2))
     with pytest.raises(ValueError, match="keep_every"):
         CheckpointFileWriter(tmp_path, keep=1)(sample(2))
-    assert sorted(os.listdir(tmp_path)) == [".lock", "1", "2"]
+    assert sorted(os.listdir(tmp_path)) == [".lock", "1", "2", "record"]
 
 
 def test_regular_writers_may_follow_each_other_or_have_a_folder_each(tmp_path):

@@ -7,6 +7,7 @@ from flax_extra.checkpoint import (
     CheckpointFileReader,
     CheckpointFileWriter,
     LowestCheckpointFileReader,
+    read_runs,
 )
 from tests.checkpoint.pair import WEIGHTS
 from tests.checkpoint.samples import assert_identical, sample, write_all
@@ -30,6 +31,9 @@ def test_two_processes_save_and_fail_together(tmp_path):
     assert "Step" not in second
     assert len(list((tmp_path / "events").iterdir())) == 1
     assert CheckpointFileReader(tmp_path / "run").steps() == [2, 3, 4]
+    recorded = read_runs(tmp_path / "run", tmp_path / "mountpoint")
+    assert [(run.step, run.settings) for run in recorded] == [(4, {"process": 0}), (3, {})]
+    assert recorded.history()["step"].tolist() == [1, 2, 3, 4, 1, 2, 3]
     assert not list((tmp_path / "run").glob(".partial-*"))
     assert_identical(
         LowestCheckpointFileReader(tmp_path / "run", metric="score").variables(),

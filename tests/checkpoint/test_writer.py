@@ -37,7 +37,7 @@ def gate(monkeypatch):
 @pytest.mark.parametrize(("keep", "kept"), [(1, [100]), (3, [9, 10, 100]), (None, [0, 9, 10, 100])])
 def test_keep(tmp_path, keep, kept):
     write_all(CheckpointFileWriter(tmp_path, keep), [0, 9, 10, 100])
-    assert {path.name for path in tmp_path.iterdir()} == {".lock", *map(str, kept)}
+    assert {path.name for path in tmp_path.iterdir()} == {".lock", "record", *map(str, kept)}
 
 
 def test_keep_every(tmp_path):
@@ -60,7 +60,7 @@ def test_a_preempted_step_is_replaced_without_a_word(tmp_path, background):
         write_all(writer, [2], score=score, is_preempted=is_preempted)
         stored = CheckpointFileReader(tmp_path).read()
         assert (stored.metric("score"), stored.is_preempted) == (score, is_preempted)
-        assert sorted(os.listdir(tmp_path)) == [".lock", "1", "2"]
+        assert sorted(os.listdir(tmp_path)) == [".lock", "1", "2", "record"]
 
 
 def test_a_step_that_the_loop_repeats_is_saved_only_if_it_is_missing(tmp_path):
@@ -211,7 +211,7 @@ def test_a_writer_outlives_the_deletion_of_its_folder(tmp_path):
         write(sample(1))
         shutil.rmtree(tmp_path / "run")
         write(sample(2))
-    assert sorted(os.listdir(tmp_path / "run")) == [".lock", "2"]
+    assert sorted(os.listdir(tmp_path / "run")) == [".lock", "2", "record"]
 
 
 @pytest.mark.parametrize(
