@@ -38,6 +38,8 @@ Rule = Callable[..., Sequence[jax.Array]]
 
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
 CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+UPDATE_SCOPE = "flax_extra_update"
+"""The named scope of the optimizer's update, or of all of a user's own step."""
 _TRANSPARENT = "flax_extra.transparent"
 _HOLE = object()
 

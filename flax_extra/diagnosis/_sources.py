@@ -49,7 +49,7 @@ def module_of(equations: Sequence[JaxprEqn]) -> str:
     """Returns the named scopes of nested equations, which is the path of a Flax module."""
     path: list[str] = []
     for eqn in equations:
-        names = core.scopes_of(eqn)
+        names = [name for name in core.scopes_of(eqn) if name != core.UPDATE_SCOPE]
         # A backward pass names the scopes again, from the root, after those of its own call.
         root = (path or names)[:1]
         path += [name for name in names if name not in _JAX_SCOPES and "->" not in name]

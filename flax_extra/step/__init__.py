@@ -18,7 +18,7 @@ from flax_extra.step._contract import (
     strongly_typed,
 )
 from flax_extra.step._default import DefaultStep
-from flax_extra.step._dependence import TraceMismatchError
+from flax_extra.step._dependence import MODEL_CALL, TraceMismatchError
 from flax_extra.step._freezing import Frozen
 from flax_extra.step._init import init_for_training
 from flax_extra.step._modes import Modes, modes
@@ -37,6 +37,7 @@ __all__ = [
     "FP8_SCALES",
     "GRADIENTS_NORM",
     "LOSS",
+    "MODEL_CALL",
     "SKIPPED",
     "SOWN_LOSS",
     "WRITTEN_PARAMS",

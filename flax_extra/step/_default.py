@@ -34,6 +34,7 @@ from flax_extra.step._gradients import BatchGradients, Gradients
 from flax_extra.step._layer_metrics import layer_metrics
 from flax_extra.step._master_weights import MasterWeights
 from flax_extra.step._scores import Scores
+from flax_extra.step._scoring import Scoring
 from flax_extra.step._streams import Streams
 from flax_extra.step._tasks import TrainTask
 from flax_extra.typing import Params, PyTree, Variables
@@ -72,6 +73,7 @@ class DefaultStep:
             self._optimizer = optax.with_extra_args_support(task.optimizer)
         self.max_skips = task.skip_non_finite
         self.has_static_loss_scale = is_static_loss_scale(task.optimizer)
+        self.optimizer_sees_batch = False  # A trace shows it, as of SINGD or a line search.
         self._master_weights = MasterWeights()
         self._to_conjugate: frozenset[str] = frozenset()
 
@@ -117,6 +119,14 @@ class DefaultStep:
         other._in_loop = False
         return other
 
+    def loss_of(
+        self, variables: Variables, batch: Batch, key: jax.Array, number: jax.Array
+    ) -> object:
+        """Traces the loss of a whole batch, with the model's calls marked, and no gradient."""
+        variables = {**variables, "params": self._master_weights.for_model(variables["params"])}
+        scoring = Scoring(self._forward, variables, batch, key, number, marks_model=True)
+        return scoring.call(self._task.loss)
+
     def __call__(
         self,
         state: TrainState,
@@ -133,6 +143,7 @@ class DefaultStep:
         )
 
         def loss_and_gradients_at(params: Params) -> tuple[jax.Array, Params]:
+            self.optimizer_sees_batch = True
             found = differentiate(state._replace(params=params), key, batch)
             return _loss(found), _unscaled(found.grads, state)
 
@@ -146,6 +157,7 @@ class DefaultStep:
         true_grads = _unscaled(grads, state)
         given: dict[str, object] = {"value": loss}
         if found.curvature is not None:
+            self.optimizer_sees_batch = True
             given["curvature"] = found.curvature
         on_demand = {
             "grad": optax.tree.conj(true_grads),  # As optax's line searches take it.
@@ -154,9 +166,10 @@ class DefaultStep:
         # As under `nnx.grad`, the update is added to what the model wrote into its parameters.
         params = optax.tree.cast_like(with_leaves(state.params, found.written), state.params)
         grads = conjugated(grads, self._to_conjugate)
-        updates, optimizer_state = _optimizer.update_optimizer(
-            self._optimizer, grads, state.optimizer_state, params, given, on_demand
-        )
+        with jax.named_scope(jaxpr.UPDATE_SCOPE):
+            updates, optimizer_state = _optimizer.update_optimizer(
+                self._optimizer, grads, state.optimizer_state, params, given, on_demand
+            )
         optimizer_state = _with_fitting_statistics(
             state, optimizer_state, lambda averaged: differentiate(averaged, key, batch).model_state
         )

@@ -16,6 +16,9 @@ from flax_extra.typing import PyTree
 
 T = TypeVar("T")
 
+MODEL_CALL = "flax_extra_model"
+"""The name of the call that `as_model_call` traces."""
+
 
 class TraceMismatchError(Exception):
     """Two traces of one function do not have the same operations."""
@@ -190,7 +193,7 @@ def _inline(
             graph.operations.append(Operation(eqn, twin, operands, results))
             for result in results:
                 result.producer = graph.operations[-1]
-        if eqn.params.get("name") == "flax_extra_model":
+        if eqn.params.get("name") == MODEL_CALL:
             _mark_model(graph, graph.operations[start:], results)
         values.update(zip(eqn.outvars, results, strict=True))
     return list(map(read, first.outvars, second.outvars))

@@ -6,6 +6,7 @@ from typing import Self
 import jax
 
 from flax_extra._internal.batch import Batch, unmarked
+from flax_extra._internal.jaxpr import UPDATE_SCOPE
 from flax_extra.precision import Policy
 from flax_extra.sharding import Peers, Placement
 from flax_extra.state import TrainState
@@ -60,7 +61,9 @@ class OwnStep:
         # A copy of the containers, so that a step which edits them in place can still be checked.
         given = jax.tree.map(lambda leaf: leaf, state)
         inputs, targets = unmarked(rows)
-        new, metrics = _read(self._task.step(given, (inputs, targets), peers.own_key(key), number))
+        own_key = peers.own_key(key)
+        with jax.named_scope(UPDATE_SCOPE):
+            new, metrics = _read(self._task.step(given, (inputs, targets), own_key, number))
         new = same_types(state, new)
         model_state = same_types(state.model_state, new.model_state, peers.agree)
         return new._replace(model_state=model_state), Scores.of(metrics, rows.n_rows).across(peers)

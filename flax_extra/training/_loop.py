@@ -331,7 +331,8 @@ class TrainLoop:
     ) -> None:
         """Builds or restores the arrays. Up to here the loop has worked with their shapes."""
         self._limit.check_state()
-        settings = Settings(starter, key)
+        settings = Settings(starter, source, key, self._announce)
+        self._runner.on_first_trace = settings.compare_step
         arrays = starter.arrays()
         self._checkpoints = Checkpoints(
             self._runner,
@@ -342,7 +343,7 @@ class TrainLoop:
             self._placement.layout,
             donates=self._donates,
         )
-        changes = settings.changes(source, arrays, self._announce)
+        changes = settings.changes(source, arrays)
         self._start(source.checkpoint, self._template.with_optimizer_leaves(arrays, changes))
         self._replays.begin_run(source.sharing(arrays), make_starter, changes)
 

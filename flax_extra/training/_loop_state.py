@@ -13,6 +13,7 @@ class LoopState(NamedTuple):
         key: The bits of the run's key.
         hyperparameters: The values that the script gave to those in the optimizer's state.
         splits: The mesh axes that each annotated or sharded variable asked to be split along.
+        fingerprints: What identifies the model, the loss and the optimizer.
         is_due: Whether an undisturbed run has a checkpoint at this step too.
         previous_step: The step of the previous checkpoint that was due.
         sums: Each metric's weighted sum and weight, in an interval that preemption has cut in two.
@@ -24,6 +25,7 @@ class LoopState(NamedTuple):
     key: list[int] | None = None
     hyperparameters: dict[str, object] | None = None
     splits: Splits | None = None
+    fingerprints: dict[str, object] | None = None
     is_due: bool = False
     previous_step: int | None = None
     sums: dict[str, list[float]] | None = None

@@ -43,6 +43,7 @@ class Runner:
         frozen: The parameters that do not train.
         tally: The metrics of the current interval.
         watch: Looks out for divergence.
+        on_first_trace: Called with the first step that is compiled, and its batch.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class Runner:
         # Processes must notice a fault at the same step, so they cannot go by their clocks.
         self._read_seconds = _READ_SECONDS if on_step is None and jax.process_count() == 1 else 0.0
         self._next_read = 0.0
+        self.on_first_trace: Callable[[jax.stages.Traced, Batch], None] | None = None
 
     def load(
         self, arrays: RunArrays, step: int, epoch: int = 0, then: LoopState | None = None
@@ -199,6 +201,9 @@ class Runner:
     def _compiled(self, batch: Batch, work: PyTree) -> CompiledStep:
         args = self._leaves, self._clock, self._frozen_leaves, work
         program = self._limit.fitting(self._program, batch.n_rows, *args)
+        if self.on_first_trace is not None:
+            self.on_first_trace(program.trace(*args), batch)
+            self.on_first_trace = None
         return program.compiled(batch.n_rows, *args)
 
     def _stacked(self, batches: tuple[Batch, ...]) -> tuple[Batch, jax.typing.ArrayLike | None]:

@@ -80,6 +80,7 @@ class Starter:
     """Traces a task's first state once, and then builds or restores it.
 
     Attributes:
+        step: The task's step.
         template: The shapes and shardings of the state.
         splits: The splits that the variables ask for, which each checkpoint records.
     """
@@ -94,7 +95,7 @@ class Starter:
         inputs: tuple[PyTree, ...] | None,
     ) -> None:
         self._source = source
-        self._step = step
+        self.step = step
         self._placement = placement
         self._streams = streams
         self._key = placement.put(key)
@@ -137,7 +138,7 @@ class Starter:
     def hyperparameters(self) -> Hyperparameters:
         """Those that live in the optimizer's state."""
         shapes = self.template.shapes.state.optimizer_state
-        return Hyperparameters(shapes, has_static_scale=self._step.has_static_loss_scale)
+        return Hyperparameters(shapes, has_static_scale=self.step.has_static_loss_scale)
 
     @functools.cached_property
     def hyperparameter_values(self) -> dict[int, object]:
@@ -149,7 +150,7 @@ class Starter:
         def pick(key: jax.Array) -> list[jax.Array]:
             shapes = self.template.shapes.variables
             zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-            state, _ = self._step.initial_state(zeros, None, key)
+            state, _ = self.step.initial_state(zeros, None, key)
             return [jax.tree.leaves(state.optimizer_state)[index] for index in indices]
 
         with self._placement.scope():
@@ -173,7 +174,7 @@ class Starter:
 
     def _of_given_variables(self) -> RunArrays:
         def optimizer_state(variables: Variables, key: jax.Array) -> PyTree:
-            state, _ = self._step.initial_state(variables, None, key)
+            state, _ = self.step.initial_state(variables, None, key)
             return jax.tree.map(_own_copy, self._blanked(state).optimizer_state)
 
         placed = self.template.placed(self._given, None, self._placement.put_copy)
@@ -213,7 +214,7 @@ class Starter:
             rngs = into_collection(jax.random.fold_in(key, 0), self._streams.for_init)
             with (
                 explained("init"),
-                allowing_fused_attention(self._step.policy),
+                allowing_fused_attention(self.step.policy),
                 asking_for_annotations(),
             ):
                 variables = self._placement.as_one_device(lambda: init(rngs, *(inputs or ())))
@@ -221,7 +222,7 @@ class Starter:
         self._annotated: Variables = _abstract(variables)
         variables = unboxed(variables, PendingPartitioned)
         with explained("apply"):
-            arrays = RunArrays(*self._step.initial_state(variables, inputs, key))
+            arrays = RunArrays(*self.step.initial_state(variables, inputs, key))
         copies: RunArrays = jax.tree.map(_own_copy, arrays)
         return copies
 
