@@ -32,6 +32,7 @@ nav:
       - precision.md
       - singd.md
   - Experiment:
+      - runs.md
       - cross-validation.md
       - openml.md
       - models.md
@@ -51,6 +52,8 @@ nav:
       - Token budget: recipes/token-budget.md
       - Large token file: recipes/token-file.md
       - LoRA on your own model: recipes/lora.md
+      - Learning-rate finder: recipes/rate-finder.md
+      - Sweep with pruning: recipes/sweep.md
   - Reference:
       - reference/loops.md
       - reference/stages.md

@@ -8,7 +8,7 @@ The restarts take turns at the writers' two orders, at `background=True`, and at
 the tests' doubles of Mountpoint, gcsfuse and NFS, where each process is a new host. Of several
 processes one is killed, and the others a second later. The exit status is 1 if a restart meets
 damage, loses a step that a writer had returned from, or ends with other steps, or other arrays in
-any of them, than a run that was left alone.
+any of them, or another record, than a run that was left alone.
 """
 
 import argparse
@@ -131,7 +131,10 @@ def train(job: Job, process: int, address: str, pipe) -> None:
             on_disk = checkpoint.step
     lowest = ck.LowestCheckpointFileReader(folder, metric="loss", group="train")
     highest = ck.HighestCheckpointFileReader(folder, metric="gradients_l2norm", group="train")
-    send("result", f"steps {digest(reader)}, lowest {digest(lowest)}, highest {digest(highest)}")
+    rows = ck.read_runs(folder).history()[["step", "train/loss"]].to_numpy()
+    record = f"{len(rows)} rows {hashlib.sha256(rows.tobytes()).hexdigest()[:12]}"
+    kept = f"steps {digest(reader)}, lowest {digest(lowest)}, highest {digest(highest)}"
+    send("result", f"{kept}, record {record}")
     if n_processes > 1:
         jax.distributed.shutdown()
 

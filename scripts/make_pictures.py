@@ -44,12 +44,25 @@ def solution(page):
     return figure
 
 
+def loss_by_rate(page):
+    figure, panel = plt.subplots(figsize=(6.4, 2.8))
+    panel.semilogx(page.rates, page.losses, color=DATA, label="each step")
+    panel.semilogx(page.rates[2:-2], page.smoothed, color=MODEL, label="smoothed")
+    panel.axvline(page.rate, color=MODEL, linestyle=":", label="suggested rate")
+    panel.set(xlabel="learning rate", ylabel="loss", ylim=(0, 2 * page.losses[0]))
+    panel.legend(frameon=False)
+    panel.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
 PICTURES = {
     "curves": ("README.md", lambda page: page.plot.figure()),
     "gan": ("docs/recipes/gan.md", scatter),
     "diffusion": ("docs/recipes/diffusion.md", scatter),
     "vae": ("docs/recipes/vae.md", digit_grid),
     "physics": ("docs/recipes/physics.md", solution),
+    "rate-finder": ("docs/recipes/rate-finder.md", loss_by_rate),
+    "sweep": ("docs/recipes/sweep.md", lambda page: page.figure),
 }
 
 

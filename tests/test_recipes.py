@@ -1,5 +1,6 @@
 """Each recipe of the manual learns, and equals a loop that is written out by hand."""
 
+import dataclasses
 import functools
 import itertools
 
@@ -10,7 +11,7 @@ import optax
 import pytest
 from flax import linen as nn
 
-from flax_extra.checkpoint import CheckpointFileReader, CheckpointFileWriter
+from flax_extra.checkpoint import CheckpointFileReader, CheckpointFileWriter, read_runs
 from flax_extra.training import TrainLoop
 from tests.pages import ROOT, run_page
 from tests.toys import assert_close, last
@@ -217,6 +218,50 @@ def test_graphs(recipe):
     batches = [(graph.tree, wanted.tree) for graph, wanted in page.data[:N_STEPS]]
     start = initial(page.model, batches[0][0])
     assert_loops_give(descend(loss, start, page.task.optimizer, batches), page.task, start)
+
+
+def test_rate_finder(recipe):
+    page = recipe("rate-finder")
+    assert page.rates == pytest.approx(1e-5 * 10 ** (np.arange(len(page.rates)) / 20), rel=1e-4)
+    assert len(page.rates) < 140
+
+    def loss_after_training(rate):
+        task = dataclasses.replace(page.task, optimizer=optax.inject_hyperparams(optax.adam)(rate))
+        return last(
+            TrainLoop(page.model.init, task, 0, n_steps=100, n_steps_per_checkpoint=90)
+        ).loss
+
+    too_low, found, too_high = (loss_after_training(page.rate * x) for x in (0.01, 1, 100))
+    assert found < min(0.3, too_low, too_high)
+
+
+def test_sweep(recipe):
+    pytest.importorskip("optuna")
+    page = recipe("sweep")
+    table = read_runs("sweep/*").to_pandas()
+    assert table.groupby("rate")["step"].max().to_dict() == {
+        0.001: 61,
+        0.003: 121,
+        0.01: 121,
+        0.3: 61,
+    }
+    assert page.study.best_value == table["eval/loss"].min()
+
+    evaluate, calls = page.evaluate, itertools.count()
+
+    def interrupted(checkpoint):
+        if next(calls) == 52:  # After a run has been pruned, and in the middle of a later one.
+            raise KeyboardInterrupt
+        return evaluate(checkpoint)
+
+    page.evaluate = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        page.sweep("resumed")
+    resumed = page.sweep("resumed")
+    outcomes = [[(t.state, t.value) for t in study.trials] for study in (resumed, page.study)]
+    assert outcomes[0] == outcomes[1]
+    columns = ["run", "step", "train/loss", "eval/loss"]
+    assert read_runs("resumed/*").history()[columns].equals(read_runs("sweep/*").history()[columns])
 
 
 def test_plateau(recipe):

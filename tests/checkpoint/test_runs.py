@@ -3,7 +3,9 @@
 import io
 import json
 import math
+import runpy
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import pytest
 from flax_extra.checkpoint import Checkpoint, CheckpointFileWriter, _orbax, read_runs
 from flax_extra.cli import main
 from tests.checkpoint.samples import files, sample
+from tests.toys import ROOT
 
 pytest.importorskip("pandas")
 pytest.importorskip("matplotlib")
@@ -146,3 +149,10 @@ def test_the_command_draws_and_reports_mistakes_in_a_line(sweep, tmp_path, capsy
     assert "rate=0.02" in picture.read_text()
     assert main(["runs", f"{sweep}/*", "--plot", "loss"]) == 1
     assert capsys.readouterr().err.startswith("flax-extra: error: unknown metric 'loss'")
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["many_runs.py", "--runs=2", "--checkpoints=1", "--turns=1"])
+    runpy.run_path(str(ROOT / "benchmarks" / "many_runs.py"))["main"]()
+    assert "| 100 |" in capsys.readouterr().out
