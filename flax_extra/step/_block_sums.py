@@ -21,7 +21,7 @@ def summed_over_blocks(of_block: OfBlock, blocks: PyTree, shared: PyTree) -> lis
     Taking it at once spares computing each block twice.
     """
     dtypes = jax.tree.map(jnp.result_type, (blocks, shared))
-    if jnp.float16 in jax.tree.leaves(dtypes):
+    if any(map(_has_narrow_range, jax.tree.leaves(dtypes))):
         # That factor holds the loss scale, without which these gradients overflow or vanish.
         return _sums(of_block, blocks, shared)
     sums = jax.custom_vjp(functools.partial(_sums, of_block))
@@ -29,6 +29,11 @@ def summed_over_blocks(of_block: OfBlock, blocks: PyTree, shared: PyTree) -> lis
     sums.defvjp(forward, functools.partial(_backward, dtypes), symbolic_zeros=True)
     totals: list[jax.Array] = sums(blocks, shared)
     return totals
+
+
+def _has_narrow_range(dtype: jax.typing.DTypeLike) -> bool:
+    is_float8 = jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize == 1
+    return is_float8 or dtype == jnp.float16
 
 
 def _sums(of_block: OfBlock, blocks: PyTree, shared: PyTree) -> list[jax.Array]:

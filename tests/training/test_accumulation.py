@@ -7,7 +7,14 @@ import optax
 import pytest
 from flax import linen as nn
 
-from flax_extra.metrics import accuracy, cross_entropy, mean_squared_error, per_batch
+from flax_extra.metrics import (
+    accuracy,
+    binary_cross_entropy,
+    cross_entropy,
+    mean_squared_error,
+    next_token_loss,
+    per_batch,
+)
 from flax_extra.optimizer import static_loss_scale
 from flax_extra.training import TrainLoop, TrainTask, objective
 from tests.equations import products_in
@@ -59,8 +66,14 @@ def hard_negatives(logits, _):
     return jax.lax.top_k(logits[:, 0] @ logits[:, 1].T, 6)[0].mean()  # No part has six rows.
 
 
+# The first part's labels have no weight, and smoothing gives it a loss all the same.
+SMOOTHED_AND_WEIGHTED = {"label_smoothing": 0.2, "class_weights": [0.0, 0.01, 0.02, 0.005]}
 ONE_PASS = {
     "cross_entropy": cross_entropy,
+    "next token": lambda z, y: next_token_loss(z, y, ignore_label=0),
+    "binary": lambda z, y: binary_cross_entropy(z, nn.one_hot(y, 4)),
+    "smoothed and weighted": lambda z, y: cross_entropy(z, y, **SMOOTHED_AND_WEIGHTED),
+    "probabilities": lambda z, y: cross_entropy(z, nn.one_hot(y, 4), **SMOOTHED_AND_WEIGHTED),
     "squared error": lambda z, y: mean_squared_error(z, nn.one_hot(y, 4)),
     "optax": lambda z, y: terms(z, y).mean(),
     "flattened": lambda z, y: terms(z.reshape(-1, 4), y.ravel()).mean(),

@@ -81,6 +81,10 @@ def assert_is_the_plain_step(loop, loss=cross_entropy, head=dense, metrics=()):
         assert_close(checkpoint.metrics["train"][name], expected)
 
 
+def slow_but(cases, *quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in cases]
+
+
 HEADS = {
     "tied": lambda p, x: jnp.einsum("btd,vd->btv", x, p["embed"]["embedding"]),
     "a row at a time": lambda p, x: jax.vmap(jax.vmap(lambda r: p["embed"]["embedding"] @ r))(x),
@@ -91,7 +95,7 @@ HEADS = {
 }
 
 
-@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("name", slow_but(HEADS, "tied", "masked"))
 def test_any_head_that_is_one_product_goes_in_blocks(name):
     loop = loop_of(head=HEADS[name], task={"metrics": METRICS})
     assert most_rows_of_logits(loop) == 7
@@ -117,7 +121,7 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("n_micro_batches", [1, pytest.param(3, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("name", slow_but(LOSSES, "next token", "sliced and flat", "probabilities"))
 def test_any_use_of_the_losses_goes_in_blocks(name, n_micro_batches):
     loop = loop_of(LOSSES[name], task={"n_micro_batches": n_micro_batches})
     assert most_rows_of_logits(loop) <= 7
@@ -132,7 +136,7 @@ WHOLE = {
 }
 
 
-@pytest.mark.parametrize("name", WHOLE)
+@pytest.mark.parametrize("name", slow_but(WHOLE, "another reader"))
 def test_the_plain_step_runs_where_the_logits_are_needed_whole(name):
     loop = loop_of(*WHOLE[name])
     assert most_rows_of_logits(loop) == TOKENS.size
@@ -182,6 +186,7 @@ def test_the_classes_may_be_split_over_a_mesh():
     assert_close(next(loop).model_params, next(plain).model_params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "rounding"), [("bfloat16", 2**-8), ("float16", 2**-11)])
 def test_half_precision_is_right_to_its_rounding(precision, rounding):
     loop = loop_of(task={"precision": precision})
@@ -215,6 +220,7 @@ def test_a_divergence_in_a_block_is_diagnosed():
     assert "cross_entropy" in str(diagnosis)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("other", [{}, {"largest": whole_set(lambda z, _: z.max())}])
 def test_evaluation_gives_the_whole_sets_values(other):
     metrics = {
