@@ -28,6 +28,7 @@ nav:
       - stages.md
       - combinators.md
   - Scale up:
+      - memory.md
       - devices.md
       - precision.md
       - singd.md

@@ -1,4 +1,4 @@
-"""Checks an accelerator's results against a CPU's, and races GPT-2, AlexNet and RNNLM on it.
+"""Checks an accelerator's results against a CPU's, races three models on it, and measures remat.
 
     python -m benchmarks.accelerator
 
@@ -16,7 +16,7 @@ import time
 
 from benchmarks.peers.__main__ import HEADER
 
-PARTS = ("check", "gpt2", "alexnet", "rnnlm")
+PARTS = ("check", "gpt2", "alexnet", "rnnlm", "memory")
 LIMIT_SECONDS = 470
 
 
@@ -30,7 +30,7 @@ def main():
     deadline, failed = time.monotonic() + LIMIT_SECONDS, []
 
     def run(module, *arguments, **variables):
-        command = [sys.executable, "-m", f"benchmarks.accelerator.{module}", *arguments]
+        command = [sys.executable, "-m", f"benchmarks.{module}", *arguments]
         seconds = max(deadline - time.monotonic(), 0)
         try:
             subprocess.run(command, env=os.environ | variables, timeout=seconds, check=True)
@@ -39,13 +39,16 @@ def main():
 
     if "check" in parts:
         with tempfile.TemporaryDirectory() as folder:
-            run("check", "write", f"{folder}/cpu.npz", JAX_PLATFORMS="cpu")
+            run("accelerator.check", "write", f"{folder}/cpu.npz", JAX_PLATFORMS="cpu")
             if not failed:
-                run("check", "compare", f"{folder}/cpu.npz")
-    if races := [part for part in parts if part != "check"]:
+                run("accelerator.check", "compare", f"{folder}/cpu.npz")
+    if races := [part for part in parts if part not in ("check", "memory")]:
         print(f"\n{HEADER}", flush=True)
     for race in races:
-        run("races", race)
+        run("accelerator.races", race)
+    if "memory" in parts:
+        print(flush=True)
+        run("step_memory", "--no-plan")
     sys.exit("\n".join(failed) or None)
 
 
