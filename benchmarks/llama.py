@@ -97,6 +97,7 @@ def measure(contender, name, tokens, n_steps):
         "Step, s": step,
         "CPU, s": statistics.median(cpu_seconds[1:]),
         "First step's extra, s": seconds[0] - step,
+        "Its CPU, s": cpu_seconds[0] - statistics.median(cpu_seconds[1:]),
         "Peak, MiB": peak_kib / 1024,
         "Base, MiB": n_bytes / MIB,
         "Loss": losses[0],

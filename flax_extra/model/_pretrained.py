@@ -73,25 +73,16 @@ def load_pretrained(
     placement = Placement(devices, strategy, "batch") if is_placed else None
     files = ModelFiles(name_or_folder, revision)
     model = _model(files).clone(lora_rank=lora_rank, lora_alpha=lora_alpha, quantize=quantize)
-    with jax.set_mesh(None):
-        tensors = _tensors(model, files)
-        variables = {"params": model._param_shapes()}
-
-    shardings = {}
-    if placement is not None:
-        shardings = by_name(placement.variable_shardings(variables, {}, {})["params"])
-    arrays = {}
-    for path, array in _arrays(model, by_name(variables["params"]), tensors):
-        arrays[path] = array if placement is None else placement.put(array, shardings[path])
-    return model, {"params": with_leaves(variables["params"], arrays)}
+    return model, _variables(model, files, placement)
 
 
 def load_gpt2(
     name_or_folder: str | os.PathLike[str], *, lora_rank: int = 0
 ) -> tuple[Llama | GPT2, Variables]:
     """`load_pretrained` by its earlier name. It gives NumPy arrays, even with a mesh in scope."""
-    with jax.set_mesh(None):
-        return load_pretrained(name_or_folder, lora_rank=lora_rank)
+    files = ModelFiles(name_or_folder)
+    model = _model(files).clone(lora_rank=lora_rank)
+    return model, _variables(model, files, None)
 
 
 def _model(files: ModelFiles) -> Llama | GPT2:
@@ -121,6 +112,18 @@ def _model(files: ModelFiles) -> Llama | GPT2:
         ) from None
 
 
+def _variables(model: Decoder, files: ModelFiles, placement: Placement | None) -> Variables:
+    tensors = _tensors(model, files)
+    shapes = model._param_shapes()
+    shardings = {}
+    if placement is not None:
+        shardings = by_name(placement.variable_shardings({"params": shapes}, {}, {})["params"])
+    arrays = {}
+    for path, array in _arrays(model, by_name(shapes), tensors):
+        arrays[path] = array if placement is None else placement.put(array, shardings[path])
+    return {"params": with_leaves(shapes, arrays)}
+
+
 def _tensors(model: Decoder, files: ModelFiles) -> dict[str, StoredTensor]:
     """Finds the stored tensors, and checks their names and shapes before any is loaded."""
     format = model._format
@@ -133,6 +136,11 @@ def _tensors(model: Decoder, files: ModelFiles) -> dict[str, StoredTensor]:
             if tensors.setdefault(name, tensor) is not tensor:
                 raise ValueError(f"{files} stores {name} twice: download it again")
 
+    if model.n_layers > len(tensors):  # Known without tracing so many.
+        raise ValueError(
+            f"the {CONFIG_FILE} of {files} has {model.n_layers} layers, but its weights are only "
+            f"{len(tensors)} tensors: use the two files of one causal language model"
+        )
     wanted: dict[str, jax.ShapeDtypeStruct] = {}
     plain = model.clone(lora_rank=0, quantize=None)
     for path, leaf in by_name(plain._param_shapes()).items():

@@ -4,10 +4,13 @@ import json
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 from flax_extra._internal.trees import by_name, with_leaves
+from flax_extra.metrics import next_token_loss
 from flax_extra.model import Llama, load_pretrained
+from flax_extra.training import TrainLoop, TrainTask
 from tests.model.compare import assert_close, normal, random_variables
 from tests.model.test_pretrained import edit_json, torch_gpt2, torch_logits
 
@@ -121,3 +124,21 @@ def test_transformers_loads_an_export_in_its_own_type(tmp_path):
     model.export(tmp_path / "full", variables)
     assert reloaded(tmp_path / "full").dtype == torch.float32
     assert "torch_dtype" not in json.loads((tmp_path / "full" / "config.json").read_text())
+
+
+def test_a_collators_batches_give_transformers_own_step(tmp_path):
+    theirs = torch_model("mistral")
+    theirs.save_pretrained(tmp_path / "base")
+    theirs.model.embed_tokens.padding_idx = None  # Here the padding token is a real one too.
+    examples = [{"input_ids": row.tolist()} for row in (TOKENS[0], TOKENS[1, :9])]
+    for example in examples:
+        tokens = torch.tensor([example["input_ids"]])
+        theirs(tokens, labels=tokens, num_items_in_batch=13 + 8).loss.backward()
+    torch.optim.SGD(theirs.parameters(), lr=0.1).step()
+
+    collator = transformers.DataCollatorWithFlattening()
+    loader = torch.utils.data.DataLoader(examples, batch_size=2, collate_fn=collator)
+    model, variables = load_pretrained(tmp_path / "base")
+    task = TrainTask(model.apply, optax.sgd(0.1), next_token_loss, loader, targets="labels")
+    stepped = next(TrainLoop(variables, task, 0, devices=1, stdout=False))
+    assert_close(jax.jit(model.apply)(stepped.variables, TOKENS), torch_logits(theirs, TOKENS))

@@ -9,6 +9,7 @@ import pytest
 
 from flax_extra._internal.trees import by_name, with_leaves
 from flax_extra.model import GPT2, Llama, load_pretrained
+from flax_extra.precision import cast
 from tests.model.compare import assert_close, n_weights, random_variables
 
 pytest.importorskip("safetensors")
@@ -146,3 +147,24 @@ def test_mistakes_are_named(tmp_path):
     with pytest.raises(ValueError, match="transformers has no model with mlp_bias=True"):
         MODEL.clone(qk_norm=True, mlp_bias=True).export(tmp_path, variables)
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_a_bfloat16_base_has_gradients_and_a_frozen_one_is_not_copied():
+    def gradient(model, variables, path):
+        def loss(leaf):
+            return model.apply(with_leaves(variables, {path: leaf}), TOKENS)[0, -1, 0]
+
+        return jax.grad(loss)(by_name(variables)[path])
+
+    half = cast(lively_variables(MODEL), "bfloat16")
+    compiled = jax.jit(gradient, static_argnums=(0, 2))
+    kernel = "params/blocks/mlp/gate/kernel"
+    wanted = compiled(MODEL, cast(half, "float32"), kernel)
+    assert_close(compiled(MODEL, half, kernel).astype(np.float32), wanted, 2**-8)
+
+    deep = MODEL.clone(d_model=256, d_mlp=512, n_layers=32, lora_rank=1)
+    shapes = jax.eval_shape(lambda: cast(deep.init(KEY, TOKENS), "bfloat16"))
+    lowered = compiled.lower(deep, shapes, "params/blocks/mlp/gate/lora_a/kernel")
+    base_bytes = 2 * n_weights(deep, TOKENS)
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < base_bytes / 4

@@ -35,6 +35,8 @@ def test_a_setting_that_is_not_computed_or_is_malformed_is_named(folder):
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps must be"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings must be true or false"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1,000,000,000"),
+        ({"num_hidden_layers": 1000}, "has 1000 layers, but its weights are only 20 tensors"),
+        (dict.fromkeys(["hidden_size", "head_dim", "intermediate_size"], 2**24), "misshapen"),
         ({"vocab_size": 10**7}, r"embed_tokens.weight is \(11, 16\) and should be \(10000000, 16"),
         ({"num_hidden_layers": 1}, "unexpected: model.layers.1."),
         ({"tie_word_embeddings": False}, "missing: lm_head.weight"),

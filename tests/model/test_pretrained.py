@@ -137,9 +137,12 @@ def test_a_name_is_downloaded_once_and_no_network_is_explained(folder, tmp_path,
     _, wanted = load_pretrained(folder)
     shard(folder)
 
+    revisions = []
+
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
             file, is_known = folder / Path(self.path).name, self.path.startswith("/tiny/gpt2/")
+            revisions.append(Path(self.path).parent.name)
             content = file.read_bytes() if is_known and file.is_file() else b""
             self.send_response(200 if content else 404)
             if not content:
@@ -164,6 +167,9 @@ def test_a_name_is_downloaded_once_and_no_network_is_explained(folder, tmp_path,
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         try:
+            load_pretrained("tiny/gpt2", revision="v1")
+            assert revisions[0] == "v1"
+            assert revisions[-1] == "0" * 40  # The commit that it stood for.
             assert jax.tree.all(
                 jax.tree.map(np.array_equal, load_pretrained("tiny/gpt2")[1], wanted)
             )

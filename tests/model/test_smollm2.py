@@ -38,7 +38,7 @@ def test_the_losses_alone_and_packed(tokenizer):
 
 def test_the_greedy_text_for_prompts_of_unequal_length(tokenizer):
     pytest.importorskip("torch")
-    questions = [messages[:1] for messages in CHATS]
+    questions = [CHATS[0][:1], chat("Why is the sky blue on a clear day in summer?", "")[:1]]
     prompts = tokenizer.apply_chat_template(
         questions, add_generation_prompt=True, padding=True, return_tensors="pt"
     )
