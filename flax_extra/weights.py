@@ -1,5 +1,7 @@
 """Weights as safetensors files, which other libraries read and write too."""
 
+import difflib
+import fnmatch
 import itertools
 import json
 import os
@@ -20,9 +22,10 @@ from numpy.typing import NDArray
 
 from flax_extra._internal.checks import floating_dtype, optional_import
 from flax_extra._internal.files import local_folder, replacing, whole_copy, whole_files, write_whole
-from flax_extra._internal.hub import ModelFiles
-from flax_extra._internal.trees import by_name, leaves, path_name, to_host
+from flax_extra._internal.hub import HUB_NAME, ModelFiles
+from flax_extra._internal.trees import by_name, leaves, path_name, to_host, with_leaves
 from flax_extra._runtime.processes import on_first
+from flax_extra.state import Checkpoint
 from flax_extra.typing import PyTree
 
 __all__ = ["load_weights", "save_weights"]
@@ -83,6 +86,12 @@ def save_weights(
         tree: Variables, parameters, or any other arrays in nested containers.
         dtype: The type to store floating-point arrays in. By default each keeps its own.
     """
+    if isinstance(tree, Checkpoint):
+        raise ValueError(
+            "tree must hold arrays, but got a Checkpoint: pass its eval_variables to ship the "
+            "model, its trainable_params for adapters alone, or store it all with a "
+            "CheckpointFileWriter"
+        )
     file = local_folder("path", path)
     target = None if dtype is None else floating_dtype("dtype", dtype)
     tensors: dict[str, Tensor] = {}
@@ -103,34 +112,49 @@ def save_weights(
 
 
 def load_weights(
-    path: str | os.PathLike[str], like: PyTree = None, *, rename: Rename | None = None
+    path: str | os.PathLike[str],
+    like: PyTree = None,
+    *,
+    rename: Rename | None = None,
+    missing: str | Sequence[str] | None = None,
 ) -> PyTree:
     """Reads safetensors weights into a nested tree.
 
     Args:
-        path: A file, an index of shards, or a folder that holds one of those.
+        path: A file, an index of shards, a folder that holds one of those, or a model's name on
+            the Hugging Face hub, as `"owner/name"`.
         like: Variables, or their shapes from `jax.eval_shape`. Every name and shape is checked
             against it, and the result takes its structure, shardings and floating-point types.
             Without it, the result is nested dicts of NumPy arrays in the stored types.
         rename: Takes a tensor's name in the file. It returns a "/"-joined path, `(path, function)`
             to also transform the array, or `None` to drop the tensor.
+        missing: A glob, or a list of globs, of the paths that keep `like`'s values, such as a new
+            head's. Whatever the file holds at those paths is dropped.
 
     Raises:
         ValueError: If a file is damaged, tensors are missing, unexpected or misshapen, or a folder
             holds several sets of weights.
     """
-    source = _with_links_kept(path)
-    tensors = _read(source, rename)
+    wanted = by_name(like)
+    globs = _checked_globs(missing, wanted)
+    if _is_hub_name(path):
+        source: str | Path = os.fspath(path)
+        stored = model_tensors(ModelFiles(path))
+    else:
+        source = _with_links_kept(path)
+        stored = list(_stored_tensors(source))
+    tensors = _read(source, stored, rename, globs)
     if like is None:
         return _nested(source, tensors)
-    wanted = by_name(like)
-    if problems := mismatches(tensors, wanted):
+    loaded = {name: leaf for name, leaf in wanted.items() if not _matches(name, globs)}
+    if problems := mismatches(tensors, loaded):
         raise ValueError(
             f"{source} does not fit like: {problems}. Pass the variables of the model that it was "
-            "saved from, or use rename= to move, transform or drop tensors"
+            "saved from, use rename= to move, transform or drop tensors, or name in missing= those "
+            "that keep like's values"
         )
-    fitted = [_fitted(name, tensors.pop(name), leaf) for name, leaf in wanted.items()]
-    return jax.tree.unflatten(jax.tree.structure(like), fitted)
+    fitted = {name: _fitted(name, tensors.pop(name), leaf) for name, leaf in loaded.items()}
+    return with_leaves(like, fitted)
 
 
 def model_tensors(files: ModelFiles) -> list[StoredTensor]:
@@ -162,6 +186,43 @@ def mismatches(found: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
         ],
     }
     return "; ".join(f"{kind}: {', '.join(names)}" for kind, names in kinds.items() if names)
+
+
+def _is_hub_name(path: object) -> bool:
+    """A mistyped path in a folder that exists is not sent to the hub."""
+    if not isinstance(path, str) or path.endswith((".safetensors", ".json")):
+        return False
+    return bool(HUB_NAME.fullmatch(path)) and not Path(path).parent.exists()
+
+
+def _checked_globs(missing: object, wanted: Mapping[str, object]) -> Sequence[str]:
+    if missing is None:
+        return ()
+    globs = [missing] if isinstance(missing, str) else missing
+    if not (isinstance(globs, Sequence) and all(isinstance(glob, str) for glob in globs)):
+        raise ValueError(
+            f'missing must be a glob such as "*/head/*", or a list of them, but got {missing!r}'
+        )
+    for glob in globs:
+        if not wanted:
+            raise ValueError(f"missing={glob!r} keeps like's values: pass the variables as like")
+        names = [name for name in wanted if _matches(name, [glob])]
+        if not names:
+            nearest = ", ".join(difflib.get_close_matches(glob, wanted, 5, cutoff=0))
+            raise ValueError(
+                f"missing={glob!r} matches nothing in like: a glob must match a whole path, "
+                f"such as {nearest}"
+            )
+        if any(isinstance(wanted[name], jax.ShapeDtypeStruct) for name in names):
+            raise ValueError(
+                f"missing={glob!r} keeps like's values, but like has only shapes there: "
+                "pass the variables that model.init gives"
+            )
+    return globs
+
+
+def _matches(name: str, globs: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, glob) for glob in globs)
 
 
 def _read_index(index: Path) -> dict[Path, list[str]]:
@@ -275,13 +336,20 @@ def _stored_tensors(source: Path) -> Iterator[StoredTensor]:
                 yield StoredTensor(file, name, tuple(header.get_shape()), header.get_dtype())
 
 
-def _read(source: Path, rename: Rename | None) -> dict[str, Tensor]:
+def _read(
+    source: str | Path,
+    listed: Sequence[StoredTensor],
+    rename: Rename | None,
+    dropped: Sequence[str],
+) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     names: dict[str, str] = {}
-    for stored in list(_stored_tensors(source)):
+    for stored in listed:
         if (target := _target(stored.name, rename)) is None:
             continue
         path, transform = target
+        if _matches(path, dropped):
+            continue
         if path in tensors:
             raise ValueError(
                 f"{source} gives {path} twice, from {names[path]} and {stored.name}: "
@@ -371,11 +439,11 @@ def _contradicts(file: Path, index: Path) -> bool:
 
 
 def _same_tensors(file: Path, index: Path) -> bool:
-    whole = _read(file, None)
-    sharded = _read(index, None)
+    whole = {tensor.name: tensor for tensor in _stored_tensors(file)}
+    sharded = {tensor.name: tensor for tensor in _stored_tensors(index)}
     if whole.keys() != sharded.keys():
         return False
-    return all(np.array_equal(whole[name], sharded[name]) for name in whole)
+    return all(np.array_equal(whole[name].read(), sharded[name].read()) for name in whole)
 
 
 def _shards(index: Path) -> dict[Path, list[str]]:
@@ -387,7 +455,7 @@ def _shards(index: Path) -> dict[Path, list[str]]:
     return shards
 
 
-def _nested(source: Path, tensors: Mapping[str, Tensor]) -> PyTree:
+def _nested(source: str | Path, tensors: Mapping[str, Tensor]) -> PyTree:
     paths = {tuple(name.split("/")): tensor for name, tensor in tensors.items()}
     if clashes := paths.keys() & {path[:end] for path in paths for end in range(1, len(path))}:
         raise ValueError(

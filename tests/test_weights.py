@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from flax_extra.state import Checkpoint
 from flax_extra.weights import load_weights, save_weights
 
 safetensors = pytest.importorskip("safetensors.numpy")
@@ -210,3 +211,40 @@ def test_damaged_absent_and_ambiguous_files(file):
     file.with_name("adapter.safetensors").write_bytes(content)
     with pytest.raises(ValueError, match="several sets of weights"):
         load_weights(file.parent)
+
+
+@pytest.mark.parametrize(
+    "head", [{"kernel": np.zeros((2, 9))}, {"scale": np.zeros(4)}, TREE["dense"]]
+)
+def test_missing_paths_keep_the_values_of_like_whatever_the_file_has(file, head):
+    head = jax.tree.map(lambda leaf: leaf + 7, head)
+    loaded = load_weights(file, {"dense": head, "count": np.int32(0)}, missing="dense/*")
+    np.testing.assert_equal(loaded, {"dense": head, "count": 257})
+
+
+@pytest.mark.parametrize(
+    ("like", "missing", "message"),
+    [
+        (None, "dense/*", "pass the variables as like"),
+        (TREE, ["count", "dense"], "'dense' matches nothing in like.*dense/bias"),
+        (TREE, True, "must be a glob"),
+        (TREE | {"head": KERNEL}, "dense/*", "missing: head"),
+        (TREE | {"head": jax.ShapeDtypeStruct((2,), "float32")}, "head", "only shapes"),
+    ],
+)
+def test_missing_excuses_only_what_it_can(file, like, missing, message):
+    with pytest.raises(ValueError, match=message):
+        load_weights(file, like, missing=missing)
+
+
+@pytest.mark.parametrize("path", ["runs/best", "other/model.safetensors", "best"])
+def test_a_mistyped_path_is_no_name_on_the_hub(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        load_weights(path)
+
+
+def test_a_checkpoint_is_no_tree_of_weights(tmp_path):
+    with pytest.raises(ValueError, match="got a Checkpoint: pass its eval_variables"):
+        save_weights(tmp_path / "model.safetensors", Checkpoint(1, TREE))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from flax_extra._internal.checks import optional_import
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 class ModelFiles:
@@ -25,7 +25,7 @@ class ModelFiles:
         self.hub_name = None if self.folder else self._name
         self.revision = revision
         self._commit: str | None = None
-        if self.folder is None and (path.exists() or not _HUB_NAME.fullmatch(self._name)):
+        if self.folder is None and (path.exists() or not HUB_NAME.fullmatch(self._name)):
             raise FileNotFoundError(
                 f"{self} is not a folder: give the one that holds the model's config.json, "
                 "or a name on the Hugging Face hub, such as distilbert/distilgpt2"

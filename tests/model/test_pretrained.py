@@ -14,6 +14,7 @@ import pytest
 from flax_extra._internal.trees import by_name
 from flax_extra.cli._demo_text import Tokenizer
 from flax_extra.model import load_gpt2, load_pretrained
+from flax_extra.weights import load_weights
 from tests.model.compare import assert_close, random_variables
 from tests.model.test_gpt2 import KEY, MODEL, TOKENS, numpy_logits
 
@@ -173,6 +174,7 @@ def test_a_name_is_downloaded_once_and_no_network_is_explained(folder, tmp_path,
             assert jax.tree.all(
                 jax.tree.map(np.array_equal, load_pretrained("tiny/gpt2")[1], wanted)
             )
+            np.testing.assert_equal(load_weights("tiny/gpt2"), load_weights(folder))
             with pytest.raises(FileNotFoundError, match="neither a folder nor a public model"):
                 load_pretrained("tiny/other")
         finally:
