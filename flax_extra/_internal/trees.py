@@ -46,6 +46,21 @@ def record(name: str, fields: dict[str, Any]) -> Any:
         return fields
 
 
+def is_record(node: object) -> bool:
+    """Whether `node` is a named tuple, as the stand-ins are."""
+    return isinstance(node, tuple) and hasattr(node, "_fields")
+
+
+def classes_in(tree: PyTree) -> list[object]:
+    """Returns the outermost nodes that `plain` cannot keep, such as Equinox modules."""
+
+    def is_own(node: object) -> bool:
+        is_builtin = isinstance(node, Mapping | AxisMetadata | None) or type(node) in (list, tuple)
+        return not (is_builtin or _is_leaf(node))
+
+    return list(filter(is_own, jax.tree.leaves(tree, is_leaf=is_own)))
+
+
 def leaves(tree: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
     """Yields the leaves in JAX's order, with paths that `plain` does not change."""
     if _is_leaf(tree):

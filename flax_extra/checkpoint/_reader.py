@@ -19,7 +19,7 @@ from flax_extra.checkpoint import _folder, _frozen, _integrity
 from flax_extra.checkpoint._format import StoredStep
 from flax_extra.checkpoint._integrity import DamagedCheckpointError
 from flax_extra.checkpoint._retention import Inventory
-from flax_extra.checkpoint._structure import conform, require_fit
+from flax_extra.checkpoint._structure import conform, require_fit, with_classes_of
 from flax_extra.state import Checkpoint
 from flax_extra.typing import Init, PyTree, Variables
 
@@ -93,9 +93,10 @@ class Reader:
             DamagedCheckpointError: If `step` is damaged or, without `step`, if all are.
         """
         if step is not None:
-            return self._read_step(whole_number("step", step, minimum=0))
+            step = whole_number("step", step, minimum=0)
+            return with_classes_of(self.target, self._read_step(step))
         if checkpoint := _first_intact(self._choices, _read):
-            return checkpoint
+            return with_classes_of(self.target, checkpoint)
         raise FileNotFoundError(self._absence())
 
     def variables(self, step: int | None = None) -> dict[str, PyTree]:
@@ -193,7 +194,8 @@ class CheckpointFileReader(Reader):
     Args:
         dir: The writer's `output_dir`.
         target: A model's `init` or a variables dict. A loop starts from it when there is no
-            checkpoint, and checks a checkpoint against it. `read` and `variables` need none.
+            checkpoint, and checks a checkpoint against it. `read` and `variables` need one only
+            to give weights their classes back, such as Equinox modules.
         required: Whether a loop that finds no checkpoint raises `FileNotFoundError`.
     """
 

@@ -1,14 +1,15 @@
 """Checks stored arrays against a loop's state, and puts them into its tree structure."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flax_extra._internal.trees import KeyPath, leaves, path_name
+from flax_extra._internal.trees import KeyPath, by_name, classes_in, leaves, path_name, with_leaves
+from flax_extra.random import into_collection
 from flax_extra.state import Checkpoint
-from flax_extra.typing import PyTree
+from flax_extra.typing import Init, PyTree, Variables
 
 TREE_FIELDS = ("model_params", "model_state", "optimizer_state")
 
@@ -28,6 +29,31 @@ def conform(stored: Checkpoint, template: Checkpoint) -> Checkpoint:
     structure = jax.tree.structure([getattr(template, field) for field in TREE_FIELDS])
     trees = jax.tree.unflatten(structure, [_like(found[at], leaf) for at, leaf in wanted.items()])
     return stored.replace(**dict(zip(TREE_FIELDS, trees, strict=True)))
+
+
+def with_classes_of(target: Init | Variables | None, stored: Checkpoint) -> Checkpoint:
+    """Puts the variables back into the target's own classes, of which storage keeps only names."""
+    like = target if isinstance(target, Mapping) else _traced(target, stored)
+    variables = stored.variables
+    for collection in variables.keys() & like.keys():
+        arrays = by_name(variables[collection])
+        if classes_in(like[collection]) and arrays.keys() == by_name(like[collection]).keys():
+            variables[collection] = with_leaves(like[collection], arrays)
+    return stored.replace(model_params=variables.pop("params"), model_state=variables)
+
+
+def _traced(init: Init | None, stored: Checkpoint) -> Variables:
+    """Returns the shapes of the variables, if the loop has noted what `init` is called with."""
+    call = stored.loop_state.get("init_call")
+    if init is None or call is None:
+        return {}
+    inputs = [jax.ShapeDtypeStruct(shape, np.dtype(dtype)) for shape, dtype in call["inputs"]]
+
+    def initialise(*inputs: jax.Array) -> Variables:
+        return init(into_collection(jax.random.key(0), call["streams"]), *inputs)
+
+    shapes: Variables = jax.eval_shape(initialise, *inputs)
+    return shapes
 
 
 def require_fit(stored: Checkpoint, template: Checkpoint) -> None:

@@ -8,12 +8,14 @@ import numpy as np
 from jax.tree_util import keystr
 
 from flax_extra._internal.batch import Batch, Keywords, Unsplit, is_unsplit, row_arrays
+from flax_extra._internal.checks import is_array
 from flax_extra.data._frames import frame_values, is_table, is_text_column
 from flax_extra.data._mappings import Split
 from flax_extra.typing import PyTree
 
 _READY_DTYPES = frozenset(map(np.dtype, ("float32", "int32", "uint8")))
 _MOST_NAMES = 4
+_PAD = "an array cannot be ragged, so pad the examples to one length and stack them"
 
 
 def unsplit(tree: PyTree) -> PyTree:
@@ -98,10 +100,13 @@ def count_rows(inputs: PyTree, targets: PyTree) -> int:
     if len(sizes) == 1:
         return sizes.pop()
     if arrays:
+        lists = [side for side in (inputs, targets) if type(side) is list]
+        is_ragged = any(len(set(map(len, row_arrays(side)))) > 1 for side in lists)
+        hint = f". A list is several arguments. If it holds examples: {_PAD}" if is_ragged else ""
         raise ValueError(
             f"{_describe_lengths(inputs, targets)}: axis 0 of every array must have one row for "
             "each example. Wrap what has no example axis, such as a graph or a shared mask, in "
-            "flax_extra.data.unsplit(...)"
+            f"flax_extra.data.unsplit(...){hint}"
         )
     if any(map(is_unsplit, jax.tree.leaves((inputs, targets), is_leaf=is_unsplit))):
         return 1
@@ -173,7 +178,11 @@ def _as_array(leaf: PyTree) -> PyTree:
     if hasattr(leaf, "detach"):  # A torch tensor; NumPy cannot view its bfloat16.
         leaf = leaf.detach().cpu()
         leaf = leaf.float() if "bfloat16" in str(leaf.dtype) else leaf
-    array = np.asarray(leaf)
+    try:
+        array = np.asarray(leaf)
+    except ValueError:
+        _refuse_ragged(list(leaf))
+        raise
     if array.dtype == object and dataclasses.is_dataclass(leaf):
         raise ValueError(
             f"found a {type(leaf).__name__}, a dataclass that JAX cannot look into: decorate its "
@@ -182,10 +191,17 @@ def _as_array(leaf: PyTree) -> PyTree:
     return array
 
 
+def _refuse_ragged(rows: list[PyTree]) -> None:
+    lengths = {len(row) for row in rows if isinstance(row, list | tuple) or is_array(row)}
+    if len(lengths) > 1:
+        raise ValueError(f"found rows of {min(lengths)} to {max(lengths)} values: {_PAD}")
+
+
 def _for_jax(array: PyTree) -> PyTree:
     if isinstance(array, jax.Array):
         return array
     if array.dtype.kind in "OUSMm":
+        _refuse_ragged(list(array.flat))
         raise ValueError(
             f"found values such as {array.flat[0] if array.size else array!r}, "
             "which are not numbers: encode them, or leave them out of the batch"

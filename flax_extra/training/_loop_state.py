@@ -20,6 +20,8 @@ class LoopState(NamedTuple):
         totals: What format 2 has in place of `sums`: each metric's sum and number of steps.
         n_skips: The steps skipped in a row for any reason, a loss scale's overflows included.
         n_counted_skips: Those of them that count toward `skip_non_finite`.
+        init_call: The random streams of `init`, and its inputs' shapes and types. Only variables
+            with classes of their own have it, so that a reader can build those.
     """
 
     key: list[int] | None = None
@@ -32,6 +34,7 @@ class LoopState(NamedTuple):
     totals: dict[str, list[float]] | None = None
     n_skips: int = 0
     n_counted_skips: int = 0
+    init_call: dict[str, object] | None = None
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:

@@ -31,7 +31,9 @@ class Settings:
         bits = np.asarray(jax.random.key_data(key)).tolist()
         # The stored fingerprints hold until a step is trained with others.
         then = LoopState.of(source.checkpoint) if source.checkpoint else LoopState()
-        self.loop_state = LoopState(bits, values, starter.splits or None, then.fingerprints)
+        self.loop_state = LoopState(
+            bits, values, starter.splits or None, then.fingerprints, init_call=starter.init_call
+        )
 
     def compare_step(self, traced: jax.stages.Traced, batch: Batch) -> None:
         """Announces a model, a loss or an optimizer other than the one the run was trained with."""

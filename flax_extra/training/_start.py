@@ -11,7 +11,7 @@ from flax import linen as nn
 
 from flax_extra._internal import jaxpr
 from flax_extra._internal.annotations import PendingPartitioned, asking_for_annotations, unboxed
-from flax_extra._internal.trees import with_leaves
+from flax_extra._internal.trees import by_name, classes_in, with_leaves
 from flax_extra.checkpoint import Reader, Stored, find_stored
 from flax_extra.precision import allowing_fused_attention
 from flax_extra.random import into_collection
@@ -134,6 +134,17 @@ class Starter:
         restored = stored.restore(self.template.to_fit(checkpoint))
         return self.template.adopted(restored, self._placement.put)
 
+    @property
+    def init_call(self) -> dict[str, object] | None:
+        """How to call `init` again for the variables' classes, if they have any."""
+        inputs = self._inputs
+        if inputs is None or not classes_in(self._annotated):
+            return None
+        if not all(isinstance(argument, jax.Array | np.ndarray) for argument in inputs):
+            return None
+        shapes = [[list(array.shape), array.dtype.name] for array in inputs]
+        return {"streams": list(self._streams.for_init), "inputs": shapes}
+
     @functools.cached_property
     def hyperparameters(self) -> Hyperparameters:
         """Those that live in the optimizer's state."""
@@ -177,6 +188,12 @@ class Starter:
             state, _ = self.step.initial_state(variables, None, key)
             return jax.tree.map(_own_copy, self._blanked(state).optimizer_state)
 
+        for name, leaf in by_name(self._given).items():
+            if isinstance(leaf, jax.ShapeDtypeStruct):
+                raise ValueError(
+                    f"init has only the shape of {name}, and training needs its values: pass "
+                    "model.init, or fill the shapes with load_weights(path, like=shapes)"
+                )
         placed = self.template.placed(self._given, None, self._placement.put_copy)
         wanted = self.template.shardings.state.optimizer_state
         built = self._run(optimizer_state, wanted, placed.variables, self._key)

@@ -127,3 +127,19 @@ def test_an_arrow_table_is_checked_too():
     assert as_batch((table({"a": [1], "b": [0.5]}), ()), 1).inputs[0].tolist() == [[1, 0.5]]
     with pytest.raises(ValueError, match="the column 'a'"):
         as_batch((table({"a": [2**24 + 1], "b": [0.5]}), ()), 1)
+
+
+@pytest.mark.parametrize(
+    "ragged",
+    [
+        [[1, 2], [1, 2, 3]],
+        [np.ones(2), np.ones(3)],
+        np.array([np.ones(2), np.ones(3)], object),
+        {"tokens": [[1, 2], [1, 2, 3]]},
+    ],
+)
+def test_ragged_examples_are_told_to_be_padded(ragged):
+    with pytest.raises(ValueError, match="ragged, so pad"):
+        as_batch((ragged, np.zeros(2)), 1)
+    with pytest.raises(ValueError, match="ragged, so pad"):
+        as_batch(next(iter(ArrayData(ragged, np.zeros(2), 2))), 1)

@@ -125,3 +125,8 @@ def test_bad_gradients_that_the_optimizer_drops_are_no_error():
     optimizer = optax.apply_if_finite(optax.sgd(0.1), 5)
     checkpoint = last(make_loop(LINEAR, DATA, optimizer=optimizer, loss=loss))
     assert checkpoint.optimizer_state.total_notfinite == 2
+
+
+def test_shapes_are_no_weights_to_start_from():
+    with pytest.raises(ValueError, match=r"only the shape of params/bias.*pass model\.init"):
+        linear_loop(DATA, jax.eval_shape(LINEAR.init, KEY, X))
