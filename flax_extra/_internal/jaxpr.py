@@ -92,6 +92,15 @@ def is_opaque(eqn: JaxprEqn) -> bool:
     return not any(e.primitive.name == "name" and e.params["name"] == _TRANSPARENT for e in inner)
 
 
+def computes_in(program: Jaxpr, dtype: jax.typing.DTypeLike) -> bool:
+    """Whether any operation, at any depth, has a result of this type."""
+    for equation in program.eqns:
+        types = [getattr(type_of(result), "dtype", None) for result in equation.outvars]
+        if dtype in types or any(computes_in(body, dtype) for body in bodies(equation)):
+            return True
+    return False
+
+
 def bodies(eqn: JaxprEqn) -> list[Jaxpr]:
     """The jaxprs inside an equation, if `evaluate` knows how to enter it."""
     name = eqn.primitive.name

@@ -2,6 +2,7 @@
 
 from flax_extra.data._array_data import ArrayData
 from flax_extra.data._chats import chat_examples
+from flax_extra.data._convert import as_arrays as as_arrays
 from flax_extra.data._convert import as_batch as as_batch
 from flax_extra.data._convert import as_side as as_side
 from flax_extra.data._convert import check_iterable as check_iterable

@@ -7,13 +7,16 @@ import jax
 
 from flax_extra._internal.batch import Batch, Keywords, row_arrays
 from flax_extra._internal.checks import whole_number
-from flax_extra.data import ArrayData, Split, inputs_of
+from flax_extra._internal.trees import classes_in, is_record
+from flax_extra.data import ArrayData, Split, as_arrays, inputs_of
 from flax_extra.evaluation._runner import BatchRunner, joined, placement_for
 from flax_extra.precision import Policy, as_policy
 from flax_extra.sharding import Peers, recorded_splits
 from flax_extra.state import Checkpoint
 from flax_extra.step import Forward, check_function
 from flax_extra.typing import Apply, Data, Devices, PyTree, Variables
+
+_EMPTY = "inputs is empty: the iterator gave nothing; it may have been used up"
 
 
 def predict(
@@ -84,10 +87,32 @@ def predict(
     batches, split = _batches(inputs, targets, batch_size)
     runner = BatchRunner(outputs_of, placement_for(layout, devices), warn=devices is not None)
     results = runner.results(variables, splits, batches, jax.random.key(0), 0, split=split)
-    found = [outputs for _, outputs in results]
+    try:
+        found = [outputs for _, outputs in results]
+    except (TypeError, ValueError, AttributeError) as error:
+        if any(map(is_record, classes_in(variables))):
+            error.add_note(
+                "If the weights were read from storage, named tuples stand in for their classes: "
+                "pass the model's variables to the reader, as its target."
+            )
+        raise
     if not found:
-        raise ValueError("inputs is empty: the iterator gave nothing; it may have been used up")
+        raise ValueError(_EMPTY)
     return joined(found, "predict")
+
+
+def first_inputs(inputs: PyTree, n_rows: int) -> PyTree:
+    """Returns up to `n_rows` of what `predict` takes, as one batch's inputs without labels."""
+    is_loader = _is_loader(inputs)
+    first = inputs
+    if is_loader or isinstance(inputs, Iterator):
+        first = next(iter(inputs), None)
+        if first is None:
+            raise ValueError(_EMPTY)
+    if is_loader:
+        first, _ = _without_targets(first, ())
+        first = inputs_of(first, "labels") if isinstance(first, Keywords) else first
+    return Batch(as_arrays(first), ()).map_rows(lambda rows: rows[:n_rows]).given_inputs
 
 
 def _batches(

@@ -149,7 +149,7 @@ class DefaultStep:
 
         if is_loss_scaled(self._optimizer) and not self._uses_float16:  # The model itself may.
             traced = jaxpr.trace(lambda: differentiate(state, key, batch).grads)
-            self._uses_float16 = _has_float16(traced.jaxpr)
+            self._uses_float16 = jaxpr.computes_in(traced.jaxpr, jnp.float16)
 
         found = differentiate(state, key, batch)
         loss = _loss(found)
@@ -227,14 +227,6 @@ def _with_fitting_statistics(
     is_skipped = average.n_averaged == average_state(old.optimizer_state).n_averaged
     statistics = optax.tree.where(is_skipped, average.statistics, run(averaged)[STATISTICS])
     return with_statistics(optimizer_state, statistics)
-
-
-def _has_float16(program: jaxpr.Jaxpr) -> bool:
-    for equation in program.eqns:
-        types = [getattr(jaxpr.type_of(result), "dtype", None) for result in equation.outvars]
-        if jnp.float16 in types or any(map(_has_float16, jaxpr.bodies(equation))):
-            return True
-    return False
 
 
 def _loss(found: Gradients) -> jax.Array:
