@@ -14,6 +14,7 @@ from flax_extra._internal import eval_weights
 from flax_extra._internal.eval_weights import STATISTICS, statistics_of_average, with_statistics
 from flax_extra._internal.trees import by_name
 from flax_extra.checkpoint import conform
+from flax_extra.optimizer import as_stored, upgraded
 from flax_extra.sharding import Placement
 from flax_extra.state import Checkpoint, TrainState
 from flax_extra.step import Frozen
@@ -72,10 +73,11 @@ class Template(NamedTuple):
         """Returns the shapes that a checkpoint's arrays must have."""
         self._check_trainable(checkpoint)
         shapes = self.shapes.as_checkpoint(checkpoint.step)
+        state = as_stored(shapes.optimizer_state, checkpoint.optimizer_state)
         # `optimizer.init` gives a moving average no batch statistics, and nor does format 2.
         if statistics_of_average(checkpoint.optimizer_state) is None:
-            return shapes.replace(optimizer_state=with_statistics(shapes.optimizer_state, None))
-        return shapes
+            state = with_statistics(state, None)
+        return shapes.replace(optimizer_state=state)
 
     def adopted(self, checkpoint: Checkpoint, put: Put) -> RunArrays:
         """Places a checkpoint's arrays, once they have proved to fit the task."""
@@ -84,7 +86,7 @@ class Template(NamedTuple):
 
     def _optimizer_state_for(self, checkpoint: Checkpoint) -> PyTree:
         """Returns the optimizer's state, in which the weights to evaluate follow any edit."""
-        state = checkpoint.optimizer_state
+        state = upgraded(checkpoint.optimizer_state, self.shapes.state.optimizer_state)
         if not eval_weights.has_eval_weights(state):
             return state
         params = checkpoint.trainable_params

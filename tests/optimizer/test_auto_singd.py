@@ -37,55 +37,71 @@ def test_a_layer_steps_along_the_damped_inverses_of_its_curvature(float64):
     for _ in range(200):
         updates, state = step(state)
 
-    def damped_inverse(rows):
+    def whitening(rows):
         gram = rows.T @ rows
-        return np.linalg.inv(gram + 0.1 * np.diagonal(gram).mean() * np.eye(len(gram)))
+        damping = 0.1 + len(gram) / len(rows)
+        values, vectors = np.linalg.eigh(
+            gram + damping * gram.diagonal().mean() * np.eye(len(gram))
+        )
+        return vectors / np.sqrt(values)
 
     a = np.column_stack([x.reshape(40, 4), np.ones(40)])
     g = np.cos(a @ np.vstack([LAYER["kernel"], LAYER["bias"]]))
-    expected = damped_inverse(a) @ a.T @ g @ damped_inverse(g)
-    squares = (a.T @ g) ** 2  # The gradient never changes, so Adam's step is all but its sign.
-    size = np.sqrt((squares / (squares + 1e-6 * squares.mean())).sum())
-    expected *= -size / np.linalg.norm(expected)
+    gradient, k, c = a.T @ g, whitening(a), whitening(g)
+    left, values, right = np.linalg.svd(k.T @ gradient @ c, full_matrices=False)
+    values /= np.linalg.norm(values, 4)
+    for _ in range(2):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    direction = k @ (left * values) @ right @ c.T
+    # The gradient never changes, so Adam's step is all but its sign, and is added in full.
+    adam = gradient / np.sqrt(gradient**2 + 1e-6 * np.mean(gradient**2))
+    expected = -1.6 * np.linalg.norm(adam) * direction / np.linalg.norm(direction) - adam
     expected = {"kernel": expected[:4] - 0.5 * LAYER["kernel"], "bias": expected[4]}
     assert_close(updates, expected, 1e-5)
 
 
-def test_each_layer_of_a_stack_moves_as_far_as_adam_would_move_it(float64):
-    def loss_fn(params, x):
-        return jax.lax.scan(lambda x, one: (jnp.sin(x @ one), None), x, params["kernel"])[0].mean()
-
-    def norms(updates):
-        return np.linalg.norm(updates["kernel"], axis=(1, 2))
-
-    params, adam = {"kernel": X[1, :2, :4]}, optax.adam(0.1, 0.85, 0.99)
+def test_gradients_that_disagree_get_none_of_adams_step(float64):
+    params, adam = {"kernel": LAYER["kernel"]}, optax.adam(0.1, 0.85, 0.99)
     optimizer = auto_singd(0.1, weight_decay=0.0, clip_norm=None)
 
     @jax.jit
     def step(ours, theirs, x):
-        _, grads, curvature = value_and_grad(loss_fn, ours)(params, x)
-        return optimizer.update(grads, ours, params, curvature=curvature), adam.update(
-            grads, theirs
-        )
+        _, grads, curvature = value_and_grad(lambda p: (x @ p["kernel"]).sum(), ours)(params)
+        found = optimizer.update(grads, ours, params, curvature=curvature)
+        return found, adam.update(grads, theirs)
 
     ours, theirs = optimizer.init(params), adam.init(params)
-    for x in X:
-        (found, ours), (expected, theirs) = step(ours, theirs, x)
-    np.testing.assert_allclose(norms(found), norms(expected), rtol=1e-4)
-    assert np.abs(found["kernel"] - expected["kernel"]).max() > 0.01
+    for sign in [1, -1] * 5:
+        (found, ours), (expected, theirs) = step(ours, theirs, sign * X[0])
+    np.testing.assert_allclose(optax.tree.norm(found), 1.6 * optax.tree.norm(expected), rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_uncentred_targets_are_learnt_as_fast_as_by_adamw():
+    model, x = nn.Sequential([nn.Dense(16), jnp.tanh, nn.Dense(4)]), X.reshape(-1, 4) + 1
+
+    def loss_fn(params, x):
+        return jnp.square(model.apply({"params": params}, x) - jnp.sin(x) - 3).mean()
+
+    params, batches = random_params(model, x), np.split(x, 4) * 40
+    ours = train(auto_singd(3e-3), loss_fn, params, batches)
+    theirs = train(optax.with_extra_args_support(optax.adamw(3e-3)), loss_fn, params, batches)
+    assert loss_fn(ours, x) < loss_fn(theirs, x)
 
 
 def test_what_it_cannot_precondition_gets_adamw(float64):
     def loss_fn(params, x):
         hidden = x @ jnp.tril(params["masked"]["kernel"]) * params["scale"]
         odd = jnp.einsum("ij,ijo->o", jnp.ones((64, 128)), params["unlikely"]["kernel"])
-        return jnp.sin(hidden @ params["embedding"].T + params["embedding"][1, 0] + odd).mean()
+        tied = (hidden + params["table"][np.arange(5)]) @ params["table"].T
+        return jnp.sin(tied + odd).mean() + (x @ params["idle"]).mean() * 0
 
     params = {
         "masked": {"kernel": X[1, 0, :4]},
         "unlikely": {"kernel": np.ones((64, 128, 1))},
         "scale": X[1, 1, 0],
-        "embedding": X[1, 2],
+        "table": X[1, 2],
+        "idle": np.zeros((4, 2)),  # A layer, as there must be one, but with no gradient.
     }
     mask = jax.tree.map(lambda leaf: leaf.ndim > 1, params)
     adamw = optax.adamw(0.1, 0.7, 0.9, weight_decay=0.3, mask=mask)
@@ -113,7 +129,7 @@ def test_refreshes_grow_rarer():
     step, carry = jax.jit(make_step(optimizer, layer_loss)), (LAYER, optimizer.init(LAYER))
     for count in range(250):
         before, carry = carry[1][0].singd.factors, step(*carry, X[count % 3])
-        if (carry[1][0].singd.factors["kernel"].k != before["kernel"].k).any():
+        if (carry[1][0].singd.factors["kernel"].factors != before["kernel"].factors).any():
             refreshing.append(count)
     assert refreshing == [*range(30), *range(30, 100, 5), *range(100, 200, 10), 200, 220, 240]
 
@@ -121,8 +137,18 @@ def test_refreshes_grow_rarer():
 def test_wide_layers_get_sparser_factors():
     params = {"kernel": jax.ShapeDtypeStruct((512, 50_000), jnp.float32), "small": LAYER}
     factors = jax.eval_shape(auto_singd(0.1).init, params)[0].singd.factors
-    shapes = {name: (pair.k.shape, pair.c.shape) for name, pair in factors.items()}
-    assert shapes == {"kernel": ((4, 128, 128), (50_000,)), "small/kernel": ((5, 5), (3, 3))}
+    assert 4 * 128**2 + 50_000 <= factors["kernel"].factors.size < 120_000
+    assert factors["small/kernel"].factors.size == 5**2 + 3**2
+
+
+@pytest.mark.slow
+def test_a_momentum_of_the_factors_is_kept_from_step_to_step(float64):
+    def trained(n_steps, **options):
+        return train(auto_singd(0.1, **options), layer_loss, LAYER, X[:n_steps])["kernel"]
+
+    # The momentum starts at zero, so the first refresh is only a shorter one.
+    assert_close(trained(1, alpha1=0.5, lr_cov=0.8), trained(1, lr_cov=0.4))
+    assert np.abs(trained(3, alpha1=0.5, lr_cov=0.8) - trained(3, lr_cov=0.4)).max() > 1e-4
 
 
 def test_it_trains_boxed_bfloat16_adapters_over_a_frozen_base():
@@ -188,3 +214,17 @@ def test_an_update_without_the_parameters_is_refused():
 def test_bad_options(name, value):
     with pytest.raises(ValueError, match=name):
         auto_singd(**{"learning_rate": 0.1, name: value})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("split", [("model", None), (None, "model")])
+@pytest.mark.devices(2)
+def test_a_kernel_may_be_split_along_an_explicit_axis(split):
+    def loss_fn(params, x):
+        return jnp.sin(jnp.dot(x, params["w"], out_sharding=jax.P())).mean()
+
+    params, xs = {"w": np.float32(X[1, :6, 0].T)}, np.float32(X[:2, :, 0])
+    expected = train(auto_singd(0.1), lambda p, x: jnp.sin(x @ p["w"]).mean(), params, xs)
+    with jax.set_mesh(jax.make_mesh((2,), ("model",), (jax.sharding.AxisType.Explicit,))):
+        found = train(auto_singd(0.1), loss_fn, jax.device_put(params, jax.P(*split)), xs)
+    assert_close(found, expected, 1e-5)

@@ -1,6 +1,8 @@
 """`auto_singd`: a whole model's optimizer, with only the learning rate to choose."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -8,31 +10,29 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from flax_extra._internal.trees import KeyPath
+from flax_extra._internal.output import is_main_process
 from flax_extra.optimizer import _ranges
-from flax_extra.optimizer._singd import _factors, _transform
+from flax_extra.optimizer._singd import _auto_factors, _factors, _transform
+from flax_extra.optimizer._singd._auto_step import EPSILON, layer_step
 from flax_extra.optimizer._singd._curvature import Curvature
-from flax_extra.optimizer._singd._layers import find_layers, leaves_by_name, path_name
+from flax_extra.optimizer._singd._kernels import Layer
+from flax_extra.optimizer._singd._layers import leaves_by_name
 from flax_extra.optimizer._singd._structures import BySize, Structure, as_structures
 from flax_extra.optimizer._singd._transform import KFACApprox, LossAverage, SINGDState
-from flax_extra.typing import PyTree
 
 _STRUCTURE = BySize(dense=160, blocks=8192)
-_EPSILON = 1e-8
-# A squared gradient below this share of its layer's mean is rounding noise, as an attention key's
-# bias has. Adam would scale it up, and the layer's step would then depend on the order of a sum.
-_NOISE = 1e-6
 # From each step on: the steps between refreshes, and `lr_cov`. At the start the curvature changes
 # fast, and factors that lag behind it send a transformer's steps along its steepest directions.
 _PHASES = ((0, 1, 0.8), (30, 5, 0.8), (100, 10, 0.5), (200, 20, 0.5))
 
 
 class AutoSINGDState(NamedTuple):
-    """The factors, and Adam's two moments."""
+    """The factors, and Adam's two moments with the number of gradients in them."""
 
     singd: SINGDState
     mu: optax.Updates
     nu: optax.Updates
+    n_steps: jax.Array
 
 
 def auto_singd(
@@ -51,13 +51,16 @@ def auto_singd(
     loss_average: LossAverage = "batch",
     preconditioner_dtype: DTypeLike | None = None,
     kernel_axes: Mapping[str, tuple[int, int]] | None = None,
+    verbose: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """SINGD for a whole model, with AdamW for whatever SINGD cannot precondition.
 
-    Each kernel and its bias step along their preconditioned Nesterov momentum, as far as AdamW
-    would move that layer, which is known as grafting. Each step of a factor has the spectral bound.
-    Embeddings, norms and kernels that are altered before their use get AdamW. `update` needs the
-    parameters, and the `curvature` that `value_and_grad` returns.
+    A layer is an array that multiplies or convolves its inputs, whatever its name or orientation,
+    with the bias that is added to the result. It steps along its Nesterov momentum, preconditioned
+    and orthogonalised, for a length that follows AdamW's. While its gradients agree, it takes
+    AdamW's step as well. Embeddings, norms and kernels that are altered before their use get
+    AdamW alone, and a model with no layer is an error. `update` needs the parameters, and the
+    `curvature` that `value_and_grad` returns.
 
     Args:
         learning_rate: A number or a schedule, on AdamW's scale.
@@ -65,7 +68,8 @@ def auto_singd(
         momentum: The decay of the gradients' moving average, which is AdamW's `b1`.
         b2: The decay of AdamW's average of squared gradients.
         clip_norm: The limit on the gradients' global norm, or `None` for no clipping.
-        damping: Added to each factor's curvature, as a multiple of its mean eigenvalue.
+        damping: Added to each factor's curvature, as a multiple of its mean eigenvalue. A batch
+            with few rows for the factor's size gets more.
         alpha1: The momentum of the factors.
         update_every: The steps between refreshes of the factors. By default it is 1 for the
             first 30 steps, 5 up to step 100, 10 up to step 200, and then 20.
@@ -81,6 +85,7 @@ def auto_singd(
             kernel's, and float32 at least.
         kernel_axes: By a kernel's path, how many of its leading axes are stacked layers, and how
             many after those are inputs. It saves memory where the shapes alone do not tell.
+        verbose: Whether to print which arrays are preconditioned, when the first step is traced.
 
     Examples:
         >>> from flax_extra.optimizer import value_and_grad
@@ -109,19 +114,26 @@ def auto_singd(
     plan = _transform.blank_plan(pair, kfac_approx, loss_average, update_every)
     plan = plan._replace(is_scale_free=True)
     dtype = _transform.storage_dtype(preconditioner_dtype)
+    has_momenta = not isinstance(alpha1, int | float) or alpha1 > 0
+    allocate = functools.partial(_auto_factors.allocate, has_momenta=has_momenta)
+    print_once = functools.cache(print)  # A loop may trace its step several times.
 
     def init(params: optax.Params) -> AutoSINGDState:
         leaves = leaves_by_name(params)
-        layers = [layer for layer in find_layers(leaves) if not layer.is_embedding]
-        singd = _transform.initial_state(plan, leaves, layers, kernel_axes, dtype)
+        arrays = [Layer(name, leaf.shape) for name, leaf in leaves.items() if _may_be_kernel(leaf)]
+        singd = _transform.initial_state(plan, leaves, arrays, kernel_axes, dtype, allocate)
         mu, nu = (jax.tree.map(lambda x: _widened(jnp.zeros_like(x)), params) for _ in range(2))
-        return AutoSINGDState(singd, mu, nu)
+        return AutoSINGDState(singd, mu, nu, jnp.zeros((), jnp.int32))
 
     def advance(state: SINGDState, seen: _transform.Seen) -> SINGDState:
         rate = _phase(state.count)[1] if lr_cov is None else lr_cov
         rate = rate(state.count) if callable(rate) else rate
-        rates = _factors.Rates(damping, alpha1, rate, False, "spectral", averaged=False)
-        factors = _transform.refreshed(state, seen, rates)
+        rates = _auto_factors.Rates(damping, alpha1, rate)
+        factors = _factors.when(
+            state.is_refreshing,
+            lambda: _auto_factors.refreshed(state.factors, seen, pair, state.count, rates),
+            lambda: state.factors,
+        )
         count = optax.safe_increment(state.count)
         interval = _phase(count)[0] if update_every is None else update_every
         return SINGDState(count, count % interval == 0, factors, state.plan)
@@ -134,25 +146,43 @@ def auto_singd(
         curvature: Curvature | None = None,
         **extra_args: object,
     ) -> tuple[optax.Updates, AutoSINGDState]:
+        if params is None:
+            raise ValueError(
+                "auto_singd needs the parameters for its weight decay: call "
+                "optimizer.update(grads, opt_state, params, curvature=curvature)"
+            )
+        weights = leaves_by_name(params)
         seen = _transform.own_statistics(state.singd, curvature)
+        if verbose and is_main_process():
+            print_once(_table(weights, seen))
         singd = advance(state.singd, seen)
+
+        n_steps = optax.safe_increment(state.n_steps)
         grads = _clipped(jax.tree.map(_widened, updates), clip_norm)
         mu = optax.tree.cast_like(optax.tree.update_moment(grads, state.mu, momentum, 1), state.mu)
         nu = optax.tree.update_moment_per_elem_norm(grads, state.nu, b2, 2)
         nu = optax.tree.cast_like(nu, state.nu)
         ahead = leaves_by_name(optax.tree.update_moment(grads, mu, momentum, 1))
-        means = leaves_by_name(optax.tree.bias_correction(mu, momentum, singd.count))
-        squares = leaves_by_name(optax.tree.bias_correction(nu, b2, singd.count))
-        steps = {name: means[name] / (jnp.sqrt(squares[name]) + _EPSILON) for name in means}
-        steps |= _transform.preconditioned(ahead, singd, seen, _grafted_step, means, squares)
-        steps = jax.tree.map_with_path(lambda path, _: steps[path_name(path)], updates)
-        return steps, AutoSINGDState(singd, mu, nu)
+        means = leaves_by_name(optax.tree.bias_correction(mu, momentum, n_steps))
+        squares = leaves_by_name(optax.tree.bias_correction(nu, b2, n_steps))
+
+        steps = {name: means[name] / (jnp.sqrt(squares[name]) + EPSILON) for name in means}
+        one_layer = functools.partial(layer_step, momentum)
+        steps |= _transform.preconditioned(ahead, singd, seen, one_layer, means, squares)
+        for name in _decaying(weights, seen):
+            steps[name] += weight_decay * weights[name]
+        updates = jax.tree.unflatten(jax.tree.structure(updates), list(steps.values()))
+        return updates, AutoSINGDState(singd, mu, nu, n_steps)
 
     return optax.chain(
         optax.GradientTransformationExtraArgs(init, update),
-        optax.stateless(lambda steps, params: _decayed(steps, params, weight_decay)),
+        optax.identity(),  # Stored runs have the rate's state in the third place.
         optax.scale_by_learning_rate(learning_rate),
     )
+
+
+def _may_be_kernel(leaf: jax.Array) -> bool:
+    return jnp.ndim(leaf) > 1 and leaf.size > 0 and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
 def _phase(count: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -172,32 +202,28 @@ def _clipped(grads: optax.Updates, clip_norm: ArrayLike | None) -> optax.Updates
     return optax.tree.scale(clip_norm / jnp.maximum(optax.tree.norm(grads), clip_norm), grads)
 
 
-def _grafted_step(
-    structures: _factors.Structures,
-    factors: _factors.Factors,
-    blocks: Sequence[jax.Array],
-    means: Sequence[jax.Array],
-    squares: Sequence[jax.Array],
-) -> list[jax.Array]:
-    """One layer's preconditioned `blocks`, with the norm of Adam's step for those two moments."""
-    blocks, size = _factors.precondition(structures, factors, blocks), optax.tree.size(blocks)
-    floor = _NOISE * optax.tree.sum(squares) / size + _EPSILON**2
-    adams = [mean**2 / (square + floor) for mean, square in zip(means, squares, strict=True)]
-    own = optax.tree.norm(blocks, squared=True) + size * _EPSILON**2
-    return [block * jnp.sqrt(optax.tree.sum(adams) / own) for block in blocks]
-
-
-def _decayed(steps: optax.Updates, params: optax.Params, weight_decay: ArrayLike) -> PyTree:
-    if params is None:
-        raise ValueError(
-            "auto_singd needs the parameters for its weight decay: call "
-            "optimizer.update(grads, opt_state, params, curvature=curvature)"
-        )
-
-    def decay(path: KeyPath, step: jax.Array, param: jax.Array) -> jax.Array:
+def _decaying(weights: Mapping[str, jax.Array], layers: Collection[Layer]) -> Iterator[str]:
+    """The paths of all but the biases and scales."""
+    kernels = {layer.name for layer in layers}
+    biases = {layer.bias for layer in layers}
+    for name, weight in weights.items():
         # A stack of layers gives biases and scales a second axis, so the rank alone cannot tell.
-        role = path_name(path).rpartition("/")[2]
-        is_weight = step.ndim > 1 and role not in ("bias", "scale")
-        return step + weight_decay * param if is_weight else step
+        is_matrix = jnp.ndim(weight) > 1 and name.rpartition("/")[2] not in ("bias", "scale")
+        if name in kernels or (is_matrix and name not in biases):
+            yield name
 
-    return jax.tree.map_with_path(decay, steps, params)
+
+def _table(weights: Mapping[str, jax.Array], seen: _transform.Seen) -> str:
+    """Says what each array gets."""
+    treatments: dict[str | None, str] = {}
+    for layer, found in seen.items():
+        stack, inputs, outputs = found.layout.split(layer.shape)
+        sizes = f"{math.prod(inputs)} inputs, {math.prod(outputs)} outputs"
+        if stack:
+            sizes = f"{math.prod(stack)} layers of {sizes}"
+        treatments[layer.name] = f"preconditioned: {sizes}"
+        treatments[layer.bias] = f"preconditioned: the bias of {layer.name}"
+    labels = {name: f"{name} {jnp.shape(weight)}" for name, weight in weights.items()}
+    width = max(map(len, labels.values()), default=0)
+    lines = [f"{labels[name]:{width}}  {treatments.get(name, 'AdamW')}" for name in weights]
+    return "\n".join(lines)

@@ -13,13 +13,15 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from flax_extra._internal import jaxpr as _jaxpr
-from flax_extra.optimizer._singd import _factors, _statistics
+from flax_extra.optimizer._singd import _auto_factors, _factors, _statistics
 from flax_extra.optimizer._singd import _taps as taps
 from flax_extra.optimizer._singd._curvature import Curvature
+from flax_extra.optimizer._singd._discovery import discover_layers
+from flax_extra.optimizer._singd._flow import Flow, follow
 from flax_extra.optimizer._singd._kernels import Layer
 from flax_extra.optimizer._singd._layers import leaves_by_name
 from flax_extra.optimizer._singd._transform import SINGDState
-from flax_extra.optimizer._singd._use_checks import check_uses
+from flax_extra.optimizer._singd._use_checks import check_uses, require_layers
 from flax_extra.optimizer._singd._uses import Use, survey
 from flax_extra.typing import Params, PyTree
 
@@ -66,12 +68,14 @@ class Backward:
         self._scale = 1.0 if scale is None else scale
         self._owners = {name: group for group in groups for name in group.factors}
         leaves, structure = leaves_by_name(params), jax.tree.structure(params)
-        layers = _layers_of(groups, leaves)
+        _check_params(groups, leaves)
         self._jaxpr, self._rebuild = _jaxpr.trace(
             lambda *flat: run(jax.tree.unflatten(structure, flat)), *leaves.values()
         )
-        self._survey = survey(self._jaxpr, list(leaves), layers)
+        flow = follow(self._jaxpr, {name: jnp.ndim(leaf) for name, leaf in leaves.items()})
+        self._survey = survey(flow, _layers_of(groups, leaves, flow))
         self._uses = [use for use in self._survey.uses if self._is_measured(use)]
+        require_layers([group.plan for group in groups], self._uses)
 
     def run(self, pool: Pool) -> tuple[Result, Params, Curvature]:
         """Returns the result, the gradients, and a curvature that is zero between refreshes."""
@@ -148,9 +152,9 @@ class Backward:
     ) -> Curvature:
         curvature: Curvature = {name: None for group in groups for name in group.factors}
         for group in groups:
-            for layer in group.plan.layers:
-                if uses := [use for use in self._uses if use.layer == layer]:
-                    curvature[layer.name] = _statistics.measure(
+            for name in group.factors:
+                if uses := [use for use in self._uses if use.layer.name == name]:
+                    curvature[name] = _statistics.measure(
                         group, uses, tapped, self._scale, result.weight
                     )
         return pool(curvature, result) or {}
@@ -159,7 +163,7 @@ class Backward:
         """`auto_singd` gives AdamW a layer for whose factors it kept too little room."""
         group = self._owners[use.layer.name]
         stored, plan = group.factors[use.layer.name], group.plan
-        return not plan.is_scale_free or _factors.fits(
+        return not plan.is_scale_free or _auto_factors.fits(
             stored, use.layer, use.layout, plan.structures
         )
 
@@ -179,15 +183,27 @@ def _any_refresh(groups: Sequence[SINGDState]) -> jax.Array | bool:
     return functools.reduce(jnp.logical_or, [group.refreshes for group in groups])
 
 
-def _layers_of(groups: Sequence[SINGDState], leaves: Mapping[str, jax.Array]) -> dict[str, Layer]:
+def _layers_of(
+    groups: Sequence[SINGDState], leaves: Mapping[str, jax.Array], flow: Flow
+) -> dict[str, Layer]:
     layers: dict[str, Layer] = {}
+    for group in groups:
+        if group.plan.is_scale_free:
+            shapes = {name: jnp.shape(leaves[name]) for name in group.plan.arrays & leaves.keys()}
+            layers |= discover_layers(flow, group.factors, shapes)
+        else:
+            layers |= {layer.name: layer for layer in group.plan.layers}
+    return layers
+
+
+def _check_params(groups: Sequence[SINGDState], leaves: Mapping[str, jax.Array]) -> None:
+    names: set[str] = set()
     for layer in (layer for group in groups for layer in group.plan.layers):
-        if layer.name in layers:
+        if layer.name in names:
             raise ValueError(f"two SINGDs precondition {layer.name}: put it in one group only")
         if layer.name not in leaves or jnp.shape(leaves[layer.name]) != layer.shape:
             raise ValueError(
                 f"the optimizer's state is for a {layer.name} of shape {layer.shape}, which the "
                 "first argument lacks: pass the same tree of parameters as to optimizer.init"
             )
-        layers[layer.name] = layer
-    return layers
+        names.add(layer.name)

@@ -6,7 +6,7 @@ import jax
 from flax import struct
 from jax.typing import ArrayLike
 
-from flax_extra.optimizer._singd._kernels import KernelLayout
+from flax_extra.optimizer._singd._kernels import KernelLayout, Layer
 from flax_extra.optimizer._singd._structures import Matrix
 
 
@@ -21,6 +21,7 @@ class LayerCurvature:
         outputs: `P(C'g'gC)`, in the structure of `C`.
         n_rows: The rows of `a`.
         n_terms: The terms that the loss is a mean of.
+        layer: The kernel and its bias.
         layout: What the computation showed the kernel's axes to be for.
         input_squares: The sum of the squares of `a`, where the damping is relative.
         output_squares: The sum of the squares of `g`, where the damping is relative.
@@ -31,6 +32,7 @@ class LayerCurvature:
     outputs: Matrix
     n_rows: jax.Array
     n_terms: jax.Array
+    layer: Layer = struct.field(pytree_node=False)
     layout: KernelLayout = struct.field(pytree_node=False)
     input_squares: jax.Array | None = None
     output_squares: jax.Array | None = None

@@ -20,7 +20,6 @@ from flax_extra.optimizer._singd._layers import (
 )
 from flax_extra.optimizer._singd._spectral import largest_entry, spectral_norm
 from flax_extra.optimizer._singd._structures import Diagonal, Matrix, Structure
-from flax_extra.typing import PyTree
 
 T = TypeVar("T")
 Structures = tuple[Structure, Structure]
@@ -83,15 +82,10 @@ def allocate(
     sizes = {each: _n_entries(layer, each, structures) for each in layouts}
     limit = _likely_size(layer, sizes)
     room = max(size for size in sizes.values() if size <= limit)
-    _check_fits(layer, room, dtype)
+    check_fits(layer, room, dtype)
     if len(layouts) == 1:
-        return _initial(layer, layouts[0], structures, dtype)
+        return initial(layer, layouts[0], structures, dtype)
     return jnp.zeros(2 * room, dtype)
-
-
-def fits(stored: StoredFactors, layer: Layer, layout: KernelLayout, structures: Structures) -> bool:
-    """Whether `allocate` kept room for this layout."""
-    return isinstance(stored, Factors) or 2 * _n_entries(layer, layout, structures) <= stored.size
 
 
 def load(
@@ -105,13 +99,13 @@ def load(
     stored = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), stored)
     if isinstance(stored, Factors):
         return stored
-    initial, unravel = ravel_pytree(_initial(layer, layout, structures, stored.dtype))
-    if initial.size > stored.size:
+    first, unravel = ravel_pytree(initial(layer, layout, structures, stored.dtype))
+    if first.size > stored.size:
         raise ValueError(
             f"the axes of {layer.name} {layer.shape} cannot be told from its shape, and SINGD kept "
             f"too little room for its factors: pass kernel_axes={{{layer.name!r}: {layout[:2]}}}"
         )
-    factors: Factors = unravel(jnp.where(count == 0, initial, stored[: initial.size]))
+    factors: Factors = unravel(jnp.where(count == 0, first, stored[: first.size]))
     return factors
 
 
@@ -123,7 +117,7 @@ def store(factors: Factors, like: StoredFactors) -> StoredFactors:
     return jnp.pad(flat.astype(like.dtype), (0, like.size - flat.size))
 
 
-def _initial(
+def initial(
     layer: Layer, layout: KernelLayout, structures: Structures, dtype: DTypeLike
 ) -> Factors:
     stack, *dims = layout.sizes(layer)
@@ -133,7 +127,7 @@ def _initial(
 
 
 def _n_entries(layer: Layer, layout: KernelLayout, structures: Structures) -> int:
-    shapes = jax.eval_shape(lambda: _initial(layer, layout, structures, jnp.float32))
+    shapes = jax.eval_shape(lambda: initial(layer, layout, structures, jnp.float32))
     return sum(leaf.size for leaf in jax.tree.leaves((shapes.k, shapes.c)))
 
 
@@ -148,7 +142,7 @@ def _likely_size(layer: Layer, sizes: dict[KernelLayout, int]) -> int:
     return in_proportion
 
 
-def _check_fits(layer: Layer, n_entries: int, dtype: DTypeLike) -> None:
+def check_fits(layer: Layer, n_entries: int, dtype: DTypeLike) -> None:
     needed = _WORKING_COPIES * n_entries * max(jnp.dtype(dtype).itemsize, 4)
     if n_entries > _MAX_ENTRIES or needed > _device_bytes():
         raise ValueError(
@@ -213,47 +207,6 @@ def refresh(
     c_side = _side(structures[1], dims[1], factors.c, outputs)
     k, k_momentum = _step(rates, factors.k, factors.k_momentum, k_side, c_side)
     c, c_momentum = _step(rates, factors.c, factors.c_momentum, c_side, k_side)
-    return Factors(k, c, k_momentum, c_momentum)
-
-
-def refresh_scale_free(
-    structures: Structures,
-    dims: tuple[int, int],
-    rates: Rates,
-    factors: Factors,
-    statistics: LayerCurvature,
-) -> Factors:
-    """As `refresh`, but each factor learns only its curvature's shape, and not its size.
-
-    The damping is relative to the curvature's mean eigenvalue, so neither the loss's scale nor
-    the activations' changes the result.
-    """
-
-    def step(
-        side: int, factor: Matrix, momentum: Matrix, gram: Matrix, squares: PyTree
-    ) -> tuple[Matrix, Matrix]:
-        own = _side(structures[side], dims[side], factor, gram)
-        # Without any gradient, as behind a kernel of zeros, the factor has nothing to learn from.
-        is_empty = squares == 0
-        damped = jax.tree.map(
-            lambda gram, square: (
-                gram / jnp.where(is_empty, 1, squares) * own.dim + rates.damping * square
-            ).astype(gram.dtype),
-            gram,
-            own.square,
-        )
-        mean = jnp.where(is_empty, 1, own.mean_diagonal(damped))
-        curvature = optax.tree.where(is_empty, own.identity, optax.tree.scale(1 / mean, damped))
-        momentum = _advanced(momentum, own._replace(curvature=curvature), rates, 1.0, 0.0)
-        factor = _moved(factor, momentum, own, rates)
-        return optax.tree.scale(jax.lax.rsqrt(mean), factor), momentum
-
-    k, k_momentum = step(
-        0, factors.k, factors.k_momentum, statistics.inputs, statistics.input_squares
-    )
-    c, c_momentum = step(
-        1, factors.c, factors.c_momentum, statistics.outputs, statistics.output_squares
-    )
     return Factors(k, c, k_momentum, c_momentum)
 
 

@@ -15,19 +15,22 @@ class Layer(NamedTuple):
 
     Attributes:
         name: The kernel's path in the parameters.
-        shape: The kernel's shape.
+        shape: The kernel's shape, with its axes in `order`.
         bias: The bias's path, if there is one.
-        bias_shape: The bias's shape, if there is one.
+        bias_shape: The bias's shape, if there is one, without axes that only broadcast it.
+        order: The stored kernel's axes in Flax's order, if they may be in another.
     """
 
     name: str
     shape: Shape
     bias: str | None = None
     bias_shape: Shape | None = None
+    order: tuple[int, ...] | None = None
 
     @property
     def is_embedding(self) -> bool:
-        return self.name.rpartition("/")[2] == "embedding"
+        """Whether its name says so. That does not count for a layer that was found by its use."""
+        return self.order is None and self.name.rpartition("/")[2] == "embedding"
 
 
 class KernelLayout(NamedTuple):
@@ -54,20 +57,25 @@ class KernelLayout(NamedTuple):
         """The kernel as a matrix of inputs by outputs, then any bias as a matrix of one row."""
         stack, inputs, _ = self.split(layer.shape)
         kernel = leaves[layer.name]
+        if layer.order:
+            kernel = kernel.transpose(layer.order)
         if self.convolution:
             kernel = jnp.moveaxis(kernel, -2, self.n_stacked)
         bias = [] if layer.bias is None else [leaves[layer.bias].reshape(*stack, 1, -1)]
         return [kernel.reshape(*stack, math.prod(inputs), -1), *bias]
 
     def from_rows(self, layer: Layer, rows: Sequence[jax.Array]) -> dict[str, jax.Array]:
-        """Undoes `to_rows`."""
+        """Undoes `to_rows`, but leaves the bias in its `bias_shape`."""
         stack, inputs, outputs = self.split(layer.shape)
         kernel = rows[0]
         if self.convolution:
             kernel = kernel.reshape(*stack, inputs[-1], *inputs[:-1], *outputs)
             kernel = jnp.moveaxis(kernel, self.n_stacked, -2)
+        kernel = kernel.reshape(layer.shape)
+        if layer.order:
+            kernel = jnp.moveaxis(kernel, range(kernel.ndim), layer.order)
         bias = {} if layer.bias is None else {layer.bias: rows[1].reshape(stack + outputs)}
-        return {layer.name: kernel.reshape(layer.shape), **bias}
+        return {layer.name: kernel, **bias}
 
 
 def possible_layouts(layer: Layer) -> list[KernelLayout]:

@@ -34,7 +34,8 @@ def spectral_norm(structure: Structure, matrix: Matrix, dim: int) -> jax.Array:
 
     # Random vectors are orthogonal to no direction that data favours, as a vector of ones can be.
     start = np.random.RandomState(0).standard_normal((_N_VECTORS, dim))
-    first = iterate(jnp.asarray(start, dtype))
-    _, lengths = jax.lax.fori_loop(1, _N_ROUNDS, lambda _, last: iterate(last[0]), first)
+    zero = jnp.zeros_like(peak)  # Under `shard_map` it varies over the devices as the matrix does.
+    first = (jnp.asarray(start, dtype) + zero, jnp.broadcast_to(zero, (_N_VECTORS, 1)))
+    _, lengths = jax.lax.fori_loop(0, _N_ROUNDS, lambda _, last: iterate(last[0]), first)
     # No entry of a matrix exceeds its spectral norm.
     return peak * jnp.maximum(1, _MARGIN * jnp.sqrt(lengths.max()))

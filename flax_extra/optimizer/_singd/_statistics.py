@@ -127,7 +127,7 @@ def _of_use(plan: Plan, use: Use, factors: Factors, recording: taps.Recording) -
     calls = live[:, 0, 0, 0]
     n_positions = calls.sum() * (live.size // len(calls))
     n_rows = calls.max() * live.shape[1] if pooled else n_positions
-    statistics = LayerCurvature(of_inputs, of_outputs, n_rows, n_positions, use.layout)
+    statistics = LayerCurvature(of_inputs, of_outputs, n_rows, n_positions, use.layer, use.layout)
     if not plan.is_scale_free:
         return statistics
     # A one-hot row holds a single one, and a bias adds another.

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from flax_extra._internal import checks
 from flax_extra.optimizer import _ranges
-from flax_extra.optimizer._singd import _factors
+from flax_extra.optimizer._singd import _auto_factors, _factors
 from flax_extra.optimizer._singd._curvature import Curvature, LayerCurvature
 from flax_extra.optimizer._singd._kernels import KernelLayout, Layer, possible_layouts
 from flax_extra.optimizer._singd._layers import (
@@ -21,6 +21,7 @@ from flax_extra.optimizer._singd._layers import (
     leaves_by_name,
 )
 from flax_extra.optimizer._singd._structures import Structure, as_structures
+from flax_extra.typing import PyTree
 
 KFACApprox: TypeAlias = Literal["expand", "reduce"]
 LossAverage: TypeAlias = Literal["auto", "batch", "batch+sequence"] | None
@@ -36,7 +37,10 @@ class Plan(NamedTuple):
     kfac_approx: KFACApprox
     loss_average: LossAverage
     update_every: int | None  # None where it is not known at compile time.
-    is_scale_free: bool = False  # Whether the factors ignore the curvature's size.
+    # As in `auto_singd`, whose factors ignore the curvature's size, and whose `layers` are only
+    # the arrays that the trace may show to be kernels.
+    is_scale_free: bool = False
+    arrays: frozenset[str] = frozenset()  # The paths of all its parameters.
 
     @property
     def always_refreshes(self) -> bool:
@@ -56,7 +60,7 @@ class SINGDState:
 
     count: jax.Array
     refreshes: jax.Array
-    factors: dict[str, _factors.StoredFactors]
+    factors: dict[str, PyTree]
     plan: Plan = struct.field(pytree_node=False)
 
     @property
@@ -66,8 +70,8 @@ class SINGDState:
 
 
 def load_factors(state: SINGDState, layer: Layer, layout: KernelLayout) -> _factors.Factors:
-    stored = state.factors[layer.name]
-    return _factors.load(stored, layer, layout, state.plan.structures, state.count)
+    load = _auto_factors.load if state.plan.is_scale_free else _factors.load
+    return load(state.factors[layer.name], layer, layout, state.plan.structures, state.count)
 
 
 def singd(
@@ -187,7 +191,9 @@ def scale_by_singd(
 
     def init(params: optax.Params) -> SINGDState:
         leaves = leaves_by_name(params)
-        state = initial_state(plan, leaves, find_layers(leaves), kernel_axes, dtype)
+        state = initial_state(
+            plan, leaves, find_layers(leaves), kernel_axes, dtype, _factors.allocate
+        )
         warn_of_others(_others(leaves, state.plan.layers))
         return state
 
@@ -203,7 +209,7 @@ def scale_by_singd(
         rate = lr_cov(state.count) if callable(lr_cov) else lr_cov
         averaged = loss_average is not None
         rates = _factors.Rates(damping, alpha1, rate, kfac_like, normalize_lr_cov, averaged)
-        factors = refreshed(state, seen, rates)
+        factors = _refreshed(state, seen, rates)
         count = optax.safe_increment(state.count)
         state = SINGDState(count, count % update_every == 0, factors, state.plan)
         grads = leaves_by_name(updates)
@@ -241,14 +247,15 @@ def initial_state(
     layers: Sequence[Layer],
     kernel_axes: Mapping[str, tuple[int, int]] | None,
     dtype: DTypeLike | None,
+    allocate: Callable[..., PyTree],
 ) -> SINGDState:
     layouts, factors = _declared_layouts(kernel_axes or {}, layers), {}
     for layer in layers:
         own = jnp.result_type(leaves[layer.name], jnp.float32) if dtype is None else dtype
-        factors[layer.name] = _factors.allocate(
-            layer, layouts.get(layer.name), plan.structures, own
-        )
-    plan = plan._replace(layers=tuple(layers), layouts=tuple(layouts.items()))
+        factors[layer.name] = allocate(layer, layouts.get(layer.name), plan.structures, own)
+    plan = plan._replace(
+        layers=tuple(layers), layouts=tuple(layouts.items()), arrays=frozenset(leaves)
+    )
     return SINGDState(jnp.zeros((), jnp.int32), jnp.array(True), factors, plan)
 
 
@@ -280,27 +287,29 @@ def _warn_of_others(others: tuple[str, ...]) -> None:
 
 
 def own_statistics(state: SINGDState, curvature: Curvature | None) -> dict[Layer, LayerCurvature]:
-    layers = state.plan.layers
-    if layers and not (isinstance(curvature, Mapping) and state.factors.keys() <= curvature.keys()):
+    is_needed = state.factors or state.plan.is_scale_free
+    if is_needed and not (
+        isinstance(curvature, Mapping) and state.factors.keys() <= curvature.keys()
+    ):
         raise ValueError(
             "SINGD needs the curvature of its layers: get it from "
             "flax_extra.optimizer.value_and_grad(loss_fn, opt_state), and call "
             "optimizer.update(grads, opt_state, params, curvature=curvature)"
         )
-    return {layer: found for layer in layers if curvature and (found := curvature[layer.name])}
+    return {
+        found.layer: found for name in state.factors if curvature and (found := curvature[name])
+    }
 
 
-def refreshed(
+def _refreshed(
     state: SINGDState, seen: Seen, rates: _factors.Rates
 ) -> dict[str, _factors.StoredFactors]:
-    refresh = _factors.refresh_scale_free if state.plan.is_scale_free else _factors.refresh
-
     def refresh_all() -> dict[str, _factors.StoredFactors]:
         stored = dict(state.factors)
         for layer, statistics in seen.items():
             layout = statistics.layout
             old, dims = load_factors(state, layer, layout), layout.sizes(layer)[1:]
-            step = functools.partial(refresh, state.plan.structures, dims, rates)
+            step = functools.partial(_factors.refresh, state.plan.structures, dims, rates)
             new = _factors.over_stack(step, layout.n_stacked)(old, statistics)
             stored[layer.name] = _factors.store(new, like=stored[layer.name])
         return stored
@@ -328,5 +337,5 @@ def preconditioned(
         more = (layout.to_rows(layer, other) for other in others)
         rows = _factors.over_stack(one_layer, layout.n_stacked)(factors, rows, *more)
         for name, grad in layout.from_rows(layer, rows).items():
-            found[name] = grad.astype(grads[name].dtype)
+            found[name] = grad.astype(grads[name].dtype).reshape(grads[name].shape)
     return found

@@ -8,13 +8,28 @@ from flax_extra.optimizer._singd._transform import Plan
 from flax_extra.optimizer._singd._uses import Survey, Use
 
 
+def require_layers(plans: Sequence[Plan], uses: Sequence[Use]) -> None:
+    """Raises if `auto_singd` would be AdamW under another name."""
+    if uses or not all(plan.is_scale_free for plan in plans):
+        return
+    names = sorted(name for plan in plans for name in plan.arrays)
+    listed = ", ".join(names[:6]) + (f" and {len(names) - 6} more" if names[6:] else "")
+    raise ValueError(
+        f"auto_singd finds no layer to precondition among the parameters ({listed}): none is an "
+        "array that multiplies or convolves inputs as it is stored, or transposed. One that is "
+        "looked up, altered first or inside a custom_vjp, custom_jvp or shard_map does not "
+        "count. Use optax.adamw for this model"
+    )
+
+
 def check_uses(plan: Plan, found: Survey, *, counts_examples: bool) -> None:
     """Raises where a step would be wrong, and warns where it would be less than SINGD."""
-    uses = [use for use in found.uses if use.layer in plan.layers]
+    uses = [use for use in found.uses if use.layer.name in plan.arrays]
     seen = {use.layer: use.layout for use in uses}
     declared = dict(plan.layouts)
     for layer, layout in seen.items():
-        if declared.get(layer.name, layout)[:2] != layout[:2]:
+        is_reordered = layer.order and list(layer.order) != sorted(layer.order)
+        if not is_reordered and declared.get(layer.name, layout)[:2] != layout[:2]:
             raise ValueError(
                 f"kernel_axes gives {declared[layer.name][:2]} for {layer.name}, but the model "
                 f"uses it as {layout[:2]}: pass that"
@@ -28,7 +43,7 @@ def check_uses(plan: Plan, found: Survey, *, counts_examples: bool) -> None:
             "altered before its use, or inside a custom_vjp, custom_jvp or shard_map",
             stacklevel=2,
         )
-    if tied := [layer.name for layer in seen if layer in found.hidden]:
+    if tied := [layer.name for layer in seen if layer.name in found.hidden]:
         warnings.warn(
             f"SINGD sees only part of the curvature of {', '.join(tied)}: the weight is tied to a "
             "second use, such as a transposed one. Its gradient is complete. Untie it, or give "

@@ -1,24 +1,12 @@
-"""Follows each kernel through a jaxpr, to the products and look-ups that use it."""
+"""The products and look-ups in which a kernel acts as a layer's does."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from flax_extra._internal import jaxpr as _jaxpr
-from flax_extra._internal.jax_internals import ClosedJaxpr, JaxprEqn, Literal, Var
+from flax_extra._internal.jax_internals import JaxprEqn
+from flax_extra.optimizer._singd._flow import Contact, Flow
 from flax_extra.optimizer._singd._kernels import KernelLayout, Layer, is_possible
-
-_KEEPS_VALUE = frozenset(
-    {
-        "convert_element_type",
-        "copy",
-        "device_put",
-        "name",
-        "pvary",
-        "reshard",
-        "sharding_constraint",
-    }
-)
 
 
 class EnclosingScan(NamedTuple):
@@ -64,187 +52,53 @@ class Use(NamedTuple):
         return self.layout.n_stacked - min(self.axes) + sum(loop.over_layers for loop in self.loops)
 
 
-class _Origin(NamedTuple):
-    """Says that a value holds a layer's kernel. `axes` is None once the kernel was altered."""
+class Survey(NamedTuple):
+    """The uses that can be measured, and the kernels that have a use which cannot."""
 
-    layer: Layer
-    axes: tuple[int, ...] | None
-    columns: tuple[int, int] | None = None
-    sliced_by: tuple[int, ...] = ()  # The depths of the scans that took a leading axis each.
-
-    def altered(self) -> "_Origin":
-        return _Origin(self.layer, None)
+    uses: list[Use]
+    hidden: set[str]
 
 
-_Origins = tuple[_Origin, ...]
-
-
-class _Scope(NamedTuple):
-    """Where an equation is, and what encloses it."""
-
-    site: _jaxpr.Site = ()
-    lengths: tuple[int, ...] = ()  # Of the scans, from the outside in.
-    is_recomputed: bool = False
-    is_backward: bool = False  # In a backward pass of the loss's own, from a `jax.grad` inside it.
-
-    def at(self, index: int, eqn: JaxprEqn) -> "_Scope":
-        name = eqn.primitive.name
-        return _Scope(
-            (*self.site, index),
-            (*self.lengths, eqn.params["length"]) if name == "scan" else self.lengths,
-            self.is_recomputed or name == "remat2",
-            self.is_backward or "transpose(" in str(eqn.source_info.name_stack),
-        )
-
-    def in_body(self, which: int) -> "_Scope":
-        return self._replace(site=(*self.site, which))
-
-
-@dataclass
-class Survey:
-    """The uses that can be measured, and the layers that have a use which cannot."""
-
-    uses: list[Use] = field(default_factory=list)
-    hidden: set[Layer] = field(default_factory=set)
-
-    def walk(self, jaxpr: ClosedJaxpr, given: Sequence[_Origins], scope: _Scope) -> list[_Origins]:
-        """Records the uses in a jaxpr, and returns the origins of its results."""
-        inner = _jaxpr.opened(jaxpr)
-        origins = dict(zip(inner.invars, given, strict=True))
-
-        def read(atom: Var | Literal) -> _Origins:
-            return () if isinstance(atom, Literal) else origins.get(atom, ())
-
-        for index, eqn in enumerate(inner.eqns):
-            operands = [read(atom) for atom in eqn.invars]
-            if any(operands):
-                results = self._visit(eqn, operands, scope.at(index, eqn))
-                origins.update(zip(eqn.outvars, results, strict=False))
-        return [read(atom) for atom in inner.outvars]
-
-    def _visit(self, eqn: JaxprEqn, operands: list[_Origins], scope: _Scope) -> list[_Origins]:
-        name, bodies = eqn.primitive.name, _jaxpr.bodies(eqn)
-        if name in ("dot_general", "conv_general_dilated", "gather"):
-            for position, origins in enumerate(operands):
-                for origin in origins:
-                    # A product of two kernels has no inputs to measure.
-                    held = origin.altered() if all(operands) else origin
-                    self._record(held, eqn, position, scope)
-        elif name == "scan":
-            inside = _entering_scan(eqn, operands, len(scope.lengths) - 1)
-            self.walk(bodies[0], inside, scope.in_body(0))
-        elif name == "cond":
-            for which, branch in enumerate(bodies):
-                self.walk(branch, operands[1:], scope.in_body(which))
-        elif bodies and name != "while" and not _jaxpr.is_opaque(eqn):
-            return self.walk(bodies[0], operands, scope.in_body(0))
-        elif _jaxpr.holds_product(eqn):
-            self.hidden.update(origin.layer for origins in operands for origin in origins)
-        else:
-            return [_passed_on(eqn, operands)]
-        return []
-
-    def _record(self, origin: _Origin, eqn: JaxprEqn, operand: int, scope: _Scope) -> None:
-        layer, axes = origin.layer, origin.axes
-        layout = None if axes is None else _layout(eqn, operand, axes)
-        earlier = next((use.layout for use in self.uses if use.layer == layer), layout)
-        if axes is None or layout is None or layout != earlier or not is_possible(layout, layer):
-            # A backward pass multiplies by the transposed kernel, which is no second layer.
-            if axes is None or not scope.is_backward:
-                self.hidden.add(layer)
-            return
-        loops = tuple(
-            EnclosingScan(n, depth in origin.sliced_by) for depth, n in enumerate(scope.lengths)
-        )
-        self.uses.append(
-            Use(
-                layer,
-                layout,
-                scope.site,
-                eqn,
-                operand,
-                axes,
-                origin.columns,
-                loops,
-                scope.is_recomputed,
-            )
-        )
-
-
-def survey(jaxpr: ClosedJaxpr, names: Sequence[str], layers: Mapping[str, Layer]) -> Survey:
-    """Finds the uses of `layers` in a jaxpr whose arguments are the parameters called `names`."""
-
-    def origins(name: str) -> _Origins:
-        layer = layers.get(name)
-        return () if layer is None else (_Origin(layer, tuple(range(len(layer.shape)))),)
-
-    found = Survey()
-    found.walk(jaxpr, [origins(name) for name in names], _Scope())
+def survey(flow: Flow, layers: Mapping[str, Layer]) -> Survey:
+    """Finds the uses of `layers`, which are given by their kernels' paths."""
+    found = Survey([], set(flow.hidden))
+    layouts: dict[str, KernelLayout] = {}
+    for contact in flow.contacts:
+        name = contact.origin.name
+        if name not in layers:
+            continue
+        # A product of two kernels has no inputs to measure.
+        has_inputs = not any(other in layers for other in contact.facing)
+        use = as_use(contact, layers[name]) if has_inputs else None
+        if use and layouts.setdefault(name, use.layout) == use.layout:
+            found.uses.append(use)
+        # A backward pass multiplies by the transposed kernel, which is no second layer.
+        elif contact.origin.axes is None or not contact.scope.is_backward:
+            found.hidden.add(name)
     return found
 
 
-def _entering_scan(eqn: JaxprEqn, operands: list[_Origins], depth: int) -> list[_Origins]:
-    n_constants, n_carried = _jaxpr.scan_counts(eqn)
-    body = _jaxpr.opened(_jaxpr.bodies(eqn)[0])
-
-    def inside(position: int, origin: _Origin) -> _Origin:
-        if position < n_constants:
-            return origin
-        if position < n_constants + n_carried:
-            unchanged = body.outvars[position - n_constants] is body.invars[position]
-            return origin if unchanged else origin.altered()
-        if not origin.axes or origin.axes[0] != len(origin.sliced_by):
-            return origin.altered()
-        return origin._replace(axes=origin.axes[1:], sliced_by=(*origin.sliced_by, depth))
-
-    return [tuple(inside(i, origin) for origin in origins) for i, origins in enumerate(operands)]
-
-
-def _passed_on(eqn: JaxprEqn, operands: list[_Origins]) -> _Origins:
-    """The kernels in the first result of an equation that is not a product."""
-    name = eqn.primitive.name
-    if name in _KEEPS_VALUE:
-        return operands[0]
-    if name == "stop_gradient":
-        return ()
-    if name == "transpose":
-        order = eqn.params["permutation"]
-        return tuple(
-            origin._replace(axes=origin.axes and tuple(origin.axes[axis] for axis in order))
-            for origin in operands[0]
-        )
-    if name == "concatenate":
-        return _joined(eqn, operands)
-    # A scaled or reshaped kernel is still followed, to notice a tie. A sum over it is not.
-    size = _size(eqn.outvars[0]) if eqn.outvars else 0
-    pairs = zip(eqn.invars, operands, strict=True)
-    kept = (origin for atom, origins in pairs for origin in origins if _size(atom) == size)
-    return tuple({origin.altered(): None for origin in kept})
-
-
-def _size(atom: Var | Literal) -> int:
-    return getattr(_jaxpr.type_of(atom), "size", 0)
-
-
-def _joined(eqn: JaxprEqn, operands: list[_Origins]) -> _Origins:
-    """Kernels side by side, as a recurrent cell puts its gates, each keep a range of columns."""
-    axis, start, joined = eqn.params["dimension"], 0, []
-    for atom, origins in zip(eqn.invars, operands, strict=True):
-        width = _jaxpr.type_of(atom).shape[axis]
-        for origin in origins:
-            if origin.axes and origin.axes[axis] == len(origin.layer.shape) - 1:
-                low, high = origin.columns or (0, width)
-                joined.append(origin._replace(columns=(start + low, start + high)))
-            else:
-                joined.append(origin.altered())
-        start += width
-    return tuple(joined)
+def as_use(contact: Contact, layer: Layer) -> Use | None:
+    """The contact as a use of this layer, if it is one."""
+    origin, eqn, operand, scope, _ = contact
+    if not origin.axes:
+        return None
+    order = layer.order or range(len(layer.shape))
+    axes = tuple(order.index(axis) for axis in origin.axes)
+    layout = _layout(eqn, operand, axes)
+    if layout is None or not is_possible(layout, layer):
+        return None
+    if origin.columns and origin.columns.axis != order[-1]:
+        return None
+    columns = origin.columns[1:] if origin.columns else None
+    loops = tuple(
+        EnclosingScan(n, depth in origin.sliced_by) for depth, n in enumerate(scope.lengths)
+    )
+    return Use(layer, layout, scope.site, eqn, operand, axes, columns, loops, scope.is_recomputed)
 
 
 def _layout(eqn: JaxprEqn, operand: int, axes: tuple[int, ...]) -> KernelLayout | None:
     """What a product or look-up does with a kernel's axes, if it is something a layer does."""
-    if not axes:
-        return None
     numbers, first = eqn.params["dimension_numbers"], min(axes)
     if eqn.primitive.name == "dot_general":
         inputs, stacked = (sorted(axes[axis] for axis in group[operand]) for group in numbers)
