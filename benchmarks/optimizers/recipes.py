@@ -11,6 +11,7 @@ WARMUP = 0.1
 ADAMW_OPTIONS = {
     "CNN": {"b1": 0.8, "b2": 0.99, "weight_decay": 0.2},
     "GPT2": {"b1": 0.9, "b2": 0.99, "weight_decay": 0.1},
+    "suite": {"b1": 0.85, "b2": 0.99, "weight_decay": 0.2},  # As auto_singd has them.
 }
 
 
@@ -30,8 +31,8 @@ def muon(rate, workload):
     options = ADAMW_OPTIONS[workload]
     optimizer = optax.contrib.muon(
         rate,
-        beta=0.9,
-        weight_decay=0.1,
+        beta=0.85,  # With this decay, as in auto_singd. On GPT2 they beat 0.9 and 0.1.
+        weight_decay=0.2,
         adam_b1=options["b1"],
         adam_b2=options["b2"],
         consistent_rms=0.2,
@@ -45,10 +46,12 @@ def _as_matrix(path, leaf):
     name = jax.tree_util.keystr(path)
     if "kernel" not in name or "head" in name:
         return None
+    if leaf.ndim == 3 and "'out'" not in name:  # Attention's inputs, by heads and features.
+        return MuonDimensionNumbers(0, (1, 2))
     return MuonDimensionNumbers(tuple(range(leaf.ndim - 1)), leaf.ndim - 1)
 
 
-RECIPES = {"AdamW": adamw, "Muon": muon, "auto_singd": lambda rate, _: auto_singd(rate)}
+RECIPES = {"AdamW": adamw, "Muon": muon, "auto_singd": lambda rate, workload: auto_singd(rate)}
 
 
 def make_optimizer(name, workload, rate, n_steps):
