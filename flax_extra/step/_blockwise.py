@@ -91,10 +91,10 @@ def _schedule(
 
 
 def _n_blocks(layer: OutputLayer, n_shards: int) -> int:
-    """The blocks of each device's rows. Logits that are smaller than an operand stay whole."""
+    """The blocks of each device's rows. Logits no larger than their features stay whole."""
     n_rows = math.ceil(layer.n_rows / n_shards)
     is_real = jnp.issubdtype(layer.product.results[0].dtype, jnp.floating)
-    if not is_real or min(n_rows, layer.n_classes) <= layer.width:
+    if not is_real or layer.n_classes <= layer.width:
         return 1
     rows_of_block = max(_BLOCK_LOGITS // layer.n_classes, min(layer.width // 2, _ENOUGH_ROWS), 1)
     return math.ceil(n_rows / rows_of_block)
