@@ -14,7 +14,7 @@ STAND_INS = {
     "Reader": "flax_extra.checkpoint.CheckpointFileReader",
     "Splitter": "sklearn.model_selection.BaseCrossValidator",
 }
-MADE_BY_THE_LIBRARY = ["cross_validation.FittedLearner"]
+MADE_BY_THE_LIBRARY = ["checkpoint.Runs", "cross_validation.FittedLearner"]
 
 
 class PublicTypes(griffe.Extension):
@@ -52,6 +52,8 @@ def spelled_out(annotation, package, inside=()):
         return dataclasses.replace(annotation, **parts)
     path = annotation.canonical_path
     if not path.startswith(f"{package.name}.") or path.startswith(DOCUMENTED_ALIASES):
+        return annotation
+    if ".jax_internals." in path:  # JAX's own names, which Griffe has not loaded.
         return annotation
     if path in inside:
         return "..."
