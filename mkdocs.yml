@@ -55,6 +55,9 @@ nav:
       - LoRA on your own model: recipes/lora.md
       - Learning-rate finder: recipes/rate-finder.md
       - Sweep with pruning: recipes/sweep.md
+      - Transfer learning: recipes/transfer.md
+      - Equinox, Keras and plain functions: recipes/other-libraries.md
+      - ONNX: recipes/onnx.md
   - Reference:
       - reference/loops.md
       - reference/stages.md

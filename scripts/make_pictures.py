@@ -8,6 +8,7 @@ import contextlib
 import sys
 import tempfile
 
+import jax
 import matplotlib.pyplot as plt
 import numpy as np
 
@@ -55,6 +56,18 @@ def loss_by_rate(page):
     return figure
 
 
+def views(page):
+    keys = jax.random.split(jax.random.key(0), 4)
+    images = page.images[:5]
+    columns = [images, *(page.augment(images, key) for key in keys)]
+    figure, axes = plt.subplots(5, 5, figsize=(3.6, 3.6))
+    for panels, column in zip(axes.T, columns, strict=True):
+        for panel, image in zip(panels, column, strict=True):
+            panel.imshow(image, cmap="gray_r", vmin=0, vmax=1)
+            panel.axis("off")
+    return figure
+
+
 PICTURES = {
     "curves": ("README.md", lambda page: page.plot.figure()),
     "gan": ("docs/recipes/gan.md", scatter),
@@ -63,6 +76,7 @@ PICTURES = {
     "physics": ("docs/recipes/physics.md", solution),
     "rate-finder": ("docs/recipes/rate-finder.md", loss_by_rate),
     "sweep": ("docs/recipes/sweep.md", lambda page: page.figure),
+    "transfer": ("docs/recipes/transfer.md", views),
 }
 
 

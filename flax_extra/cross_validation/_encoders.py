@@ -193,7 +193,7 @@ class Encoder:
         shape = (n_rows, *self.row_shape)
         fractions = np.arange(math.prod(shape)).reshape(shape) * 0.618 % 1
         if np.dtype(self.dtype).kind == "f":
-            return (magnitude * (4 * fractions - 2)).astype(self.dtype)
+            return np.asarray(magnitude * (4 * fractions - 2), self.dtype)
         whole: NumpyArray = np.round(magnitude * fractions).astype(self.dtype)
         return whole
 
