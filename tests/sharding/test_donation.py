@@ -36,10 +36,10 @@ def loop_of(init=None, **options):
     return make_loop(MODEL, DATA, init=init, optimizer=OPTIMIZER, **options)
 
 
-def buffers():
-    """The addresses of all device arrays with the shape of the first kernel."""
+def buffers(arrays=None):
+    """The addresses of these, or of all device arrays, that have the shape of the first kernel."""
     gc.collect()
-    return {a.unsafe_buffer_pointer() for a in jax.live_arrays() if a.shape == (3, WIDTH)}
+    return {a.unsafe_buffer_pointer() for a in arrays or jax.live_arrays() if a.shape == (3, WIDTH)}
 
 
 @pytest.mark.slow
@@ -71,7 +71,10 @@ def test_every_stage_works_and_the_state_stays_in_the_same_buffers(tmp_path):
             for stage in stages:
                 checkpoint = stage(checkpoint)
             # A view that a stage kept would make the next step write to new buffers.
-            assert buffers() == at_start
+            state = jax.tree.leaves((checkpoint.variables, checkpoint.optimizer_state))
+            assert buffers(state) == at_start
+    del state
+    assert buffers() == at_start  # On a CPU, a save under way has its copy in JAX arrays too.
     reader = CheckpointFileReader(tmp_path, MODEL.init)
     for step, (variables, inner, loss) in enumerate(expected, 1):
         stored = reader.read(step)
