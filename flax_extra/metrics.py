@@ -202,7 +202,8 @@ def _classification(
     caller: str, logits: ArrayLike, labels: ArrayLike, ignore_label: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the logits, the labels with class 0 for the ignored ones, and which ones count."""
-    logits, labels = _array(caller, "logits", logits), _array(caller, "labels", labels)
+    logits = _array(caller, "logits", logits)
+    labels = _array(caller, "labels", labels)
     if not isinstance(ignore_label, numbers.Integral):
         raise ValueError(f"ignore_label must be an integer such as -100, but got {ignore_label!r}")
     if not logits.ndim or labels.shape != logits.shape[:-1]:

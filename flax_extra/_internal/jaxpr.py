@@ -292,7 +292,8 @@ def _scan(
     eqn: JaxprEqn, operands: list[jax.Array], body: Rule, extras: Mapping[Site, PyTree]
 ) -> list[jax.Array]:
     n_constants, n_carried = scan_counts(eqn)
-    constants, rest = operands[:n_constants], operands[n_constants:]
+    constants = operands[:n_constants]
+    rest = operands[n_constants:]
 
     def step(carry: PyTree, sliced: PyTree) -> tuple[PyTree, PyTree]:
         results = body(*constants, *carry, *sliced[0], extras=sliced[1])
@@ -352,6 +353,7 @@ def _channels_last(eqn: JaxprEqn, image: jax.Array, kernel: jax.Array) -> list[j
     last = len(out_spec) - 1
     image_spec = (0, last, *range(1, last))
     numbers = lax.ConvDimensionNumbers(image_spec, (last, last - 1, *range(last - 1)), image_spec)
-    image, kernel = lax.transpose(image, (n, *space, c)), lax.transpose(kernel, (*window, i, o))
+    image = lax.transpose(image, (n, *space, c))
+    kernel = lax.transpose(kernel, (*window, i, o))
     [result] = bind(eqn, image, kernel, dimension_numbers=numbers)
     return [jnp.moveaxis(result, image_spec, out_spec)]

@@ -102,7 +102,8 @@ def from_json(value: Json, resolve: Callable[[Reference], object] = lambda found
         case None:
             return parts
         case "array":
-            shape, dtype = tuple(parts["shape"]), np.dtype(parts["dtype"])
+            shape = tuple(parts["shape"])
+            dtype = np.dtype(parts["dtype"])
             if "at" in parts:
                 return resolve(Reference(tuple(parts["at"]), shape, dtype))
             return np.ndarray(shape, dtype, bytearray(base64.b64decode(parts["base64"])))

@@ -83,7 +83,8 @@ class Measurement:
         return {name: getattr(self, name) for name in derived} | dataclasses.asdict(self)
 
     def __repr__(self) -> str:
-        forward, full = _duration(self.forward_seconds), _duration(self.full_seconds)
+        forward = _duration(self.forward_seconds)
+        full = _duration(self.full_seconds)
         return f"Measurement(forward={forward}, full={full}, n_params={self.n_params:,})"
 
     def __str__(self) -> str:
@@ -104,7 +105,8 @@ class Measurement:
 
 
 def _summary(runs: tuple[float, ...]) -> str:
-    median, mean = _duration(statistics.median(runs)), _duration(statistics.mean(runs))
+    median = _duration(statistics.median(runs))
+    mean = _duration(statistics.mean(runs))
     span = f"from {_duration(min(runs))} to {_duration(max(runs))}"
     return f"{median} (median of {len(runs)}; mean {mean}, {span})"
 

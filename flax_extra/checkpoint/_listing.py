@@ -8,12 +8,12 @@ from flax_extra.checkpoint._runs import (
     Cells,
     Runs,
     abridged,
-    as_table,
+    header_and_rows,
     history_rows,
     last_rows,
     starts_of,
 )
-from flax_extra.checkpoint._settings import as_text, flattened, identity
+from flax_extra.checkpoint._settings import as_text, canonical_json, flattened
 
 _MAX_SHOWN_CHECKPOINTS = 20
 
@@ -21,7 +21,7 @@ _MAX_SHOWN_CHECKPOINTS = 20
 def runs_as_text(runs: Runs, *, diff: bool) -> str:
     """Returns a table of the runs or, of a single one, its starts and its history."""
     if len(runs) > 1:
-        return text_table(*as_table(runs, _differences(runs) if diff else last_rows(runs)))
+        return text_table(*header_and_rows(runs, _differences(runs) if diff else last_rows(runs)))
     [run] = runs
     parts = [printable(f"{run.name}, at step {run.step:,}")]
     starts = [flattened(start) for start in starts_of(runs)[0]]
@@ -34,7 +34,7 @@ def runs_as_text(runs: Runs, *, diff: bool) -> str:
         parts.append(text_table([f"Start {number}", ""], rows))
         shown = start
     if not diff:
-        header, rows = as_table(runs, _metric_rows(runs))
+        header, rows = header_and_rows(runs, _metric_rows(runs))
         rows = abridged([row[1:] for row in rows], _MAX_SHOWN_CHECKPOINTS)
         parts.append(text_table(header[1:], rows))
     return "\n\n".join(parts)
@@ -70,7 +70,7 @@ def _differing(rows: list[Cells]) -> list[str]:
     names = dict.fromkeys(name for row in rows for name in row)
 
     def values(name: str) -> set[str | None]:
-        return {identity(row[name]) if name in row else None for row in rows}
+        return {canonical_json(row[name]) if name in row else None for row in rows}
 
     return [name for name in names if len(values(name)) > 1]
 

@@ -62,7 +62,7 @@ class RunReader:
         self.run: Run | None = None
         if page.rows:
             starts = self._starts(self._start_numbers()[-1:])
-            settings = next(map(settings_of, starts.values()), {})
+            settings = next(map(recorded_settings, starts.values()), {})
             self.run = Run(name, folder, page.rows[-1].step, settings, page.last_values)
 
     def starts(self) -> dict[int, dict[str, Json]]:
@@ -130,7 +130,7 @@ class RunReader:
         return None
 
 
-def settings_of(start: dict[str, Json]) -> Settings:
+def recorded_settings(start: dict[str, Json]) -> Settings:
     return flattened(start["settings"] or {})
 
 

@@ -12,8 +12,8 @@ from flax_extra._internal.checks import one_of, optional_import
 from flax_extra._internal.files import local_folder
 from flax_extra._internal.json_values import Json
 from flax_extra._internal.output import html_table, printable, text_table
-from flax_extra.checkpoint._run import Run, RunReader, settings_of
-from flax_extra.checkpoint._settings import Settings, as_text, identity
+from flax_extra.checkpoint._run import Run, RunReader, recorded_settings
+from flax_extra.checkpoint._settings import Settings, as_text, canonical_json
 from flax_extra.report import DIAGNOSTICS, Line, draw_spread
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class Runs:
             points = {r.step: r.metrics[metric] for r in reader.rows() if metric in r.metrics}
             if points:
                 line = Line(", ".join(shown) or run.name, list(points), list(points.values()))
-                groups.setdefault(tuple(map(identity, values or [run.name])), []).append(line)
+                groups.setdefault(tuple(map(canonical_json, values or [run.name])), []).append(line)
         return draw_spread(metric, list(groups.values()))
 
     def __repr__(self) -> str:
@@ -87,7 +87,7 @@ class Runs:
         return f"{len(self):,} run{'s' * (len(self) != 1)}"
 
     def _shown(self) -> tuple[list[str], list[list[str]]]:
-        header, rows = as_table(self, last_rows(self))
+        header, rows = header_and_rows(self, last_rows(self))
         return header, abridged(rows, _MAX_SHOWN_RUNS)
 
     def _cells(self, run: Run, step: int, settings: Settings, metrics: dict[str, float]) -> Cells:
@@ -156,7 +156,7 @@ def history_rows(runs: Runs) -> list[Cells]:
     """Returns the rows of `Runs.history`."""
     rows = []
     for run, reader in runs._found:
-        settings = {number: settings_of(start) for number, start in reader.starts().items()}
+        settings = {number: recorded_settings(start) for number, start in reader.starts().items()}
         for row in reader.rows():
             then = settings.get(row.start, run.settings)
             rows.append(runs._cells(run, row.step, then, row.metrics))
@@ -168,7 +168,7 @@ def starts_of(runs: Runs) -> list[list[dict[str, Json]]]:
     return [list(reader.starts().values()) for _, reader in runs._found]
 
 
-def as_table(runs: Runs, rows: list[Cells]) -> tuple[list[str], list[list[str]]]:
+def header_and_rows(runs: Runs, rows: list[Cells]) -> tuple[list[str], list[list[str]]]:
     """Returns the header and the cells to show, without what the loop measures of itself."""
     metrics = set(runs._metrics)
     hidden = {f"train/{name}" for name in DIAGNOSTICS}

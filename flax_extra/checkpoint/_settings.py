@@ -55,7 +55,7 @@ def as_text(value: Json) -> str:
     return printable(value if isinstance(value, str) else repr(value))
 
 
-def identity(value: Json) -> str:
+def canonical_json(value: Json) -> str:
     """Returns the same text for equal values, such as 1 and 1.0, or two NaNs."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
@@ -72,7 +72,7 @@ def changes(then: Settings, now: Settings) -> list[str]:
             found.append(f"{name} was {old[name]!r}, and is gone")
         elif name not in old:
             found.append(f"{name} is new, and is {new[name]!r}")
-        elif identity(old[name]) != identity(new[name]):
+        elif canonical_json(old[name]) != canonical_json(new[name]):
             found.append(f"{name} was {old[name]!r}, and is now {new[name]!r}")
     return list(map(printable, found))
 

@@ -25,7 +25,8 @@ def conform(stored: Checkpoint, template: Checkpoint) -> Checkpoint:
             precision fits a float32 one, and is left as it is.
     """
     require_fit(stored, template)
-    found, wanted = all_leaves(stored), all_leaves(template)
+    found = all_leaves(stored)
+    wanted = all_leaves(template)
     structure = jax.tree.structure([getattr(template, field) for field in TREE_FIELDS])
     trees = jax.tree.unflatten(structure, [_like(found[at], leaf) for at, leaf in wanted.items()])
     return stored.replace(**dict(zip(TREE_FIELDS, trees, strict=True)))

@@ -78,7 +78,8 @@ def _inputs(workload: _Workload, args: argparse.Namespace) -> np.ndarray:
         raise ValueError(f"{args.model} needs --input-shape, such as --input-shape 28,28,1")
     batch_size = workload.batch_size if args.batch_size is None else args.batch_size
     shape = (whole_number("--batch-size", batch_size), *example)
-    dtype, random = np.dtype(args.input_dtype or workload.dtype), np.random.default_rng(0)
+    dtype = np.dtype(args.input_dtype or workload.dtype)
+    random = np.random.default_rng(0)
     # It is held here, copied for JAX, and put on the device.
     n_bytes = 3 * math.prod(shape) * dtype.itemsize
     check_memory(f"a batch of shape {list(shape)}", n_bytes, "cpu")

@@ -24,7 +24,8 @@ def images(folder: Path | None) -> tuple[Examples, Examples]:
     folder = folder.expanduser()
     if not folder.is_dir():
         raise ValueError(f"--data {folder} is not a folder: give the one that holds the IDX files")
-    train, test = _read_pair(folder, ["train"]), _read_pair(folder, ["t10k", "test"])
+    train = _read_pair(folder, ["train"])
+    test = _read_pair(folder, ["t10k", "test"])
     if train is None:
         raise ValueError(
             f"{folder} holds no IDX files to train on: expected train-images-idx3-ubyte and "
@@ -52,10 +53,8 @@ def text(file: Path | None, length: int) -> tuple[Examples, Examples]:
     tokens = np.frombuffer(content, np.uint8)
     train, held_out = np.split(tokens, [len(tokens) - len(tokens) // 10])
     windows = np.lib.stride_tricks.sliding_window_view
-    train, held_out = (
-        windows(train, length)[:: max(1, length // 4)],
-        windows(held_out, length)[::length],
-    )
+    train = windows(train, length)[:: max(1, length // 4)]
+    held_out = windows(held_out, length)[::length]
     return Examples(train, train), Examples(held_out, held_out)
 
 
@@ -99,7 +98,8 @@ def _read_pair(folder: Path, parts: list[str]) -> Examples | None:
     if image_file is None or label_file is None:
         missing = "images" if image_file is None else "labels"
         raise ValueError(f"{image_file or label_file} has no IDX file of {missing} beside it")
-    pixels, labels = read_idx(image_file), read_idx(label_file)
+    pixels = read_idx(image_file)
+    labels = read_idx(label_file)
     if pixels.ndim not in (3, 4) or not pixels.size:
         raise ValueError(f"{image_file} must hold images, but its shape is {pixels.shape}")
     if labels.ndim != 1 or labels.dtype.kind == "f" or labels.min(initial=0) < 0:

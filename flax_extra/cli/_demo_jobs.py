@@ -135,7 +135,8 @@ def _decaying(job: _Job, rate: float) -> optax.Schedule:
 def _sample(job: _Job, variables: Variables, n_bytes: int = 300) -> str:
     """Continues a piece of the held-out text, one byte at a time."""
     predict = jax.jit(partial(job.model.apply, variables))
-    tokens, keys = list(job.held_out.inputs[0]), random.sequence(seed=0)
+    tokens = list(job.held_out.inputs[0])
+    keys = random.sequence(seed=0)
     length = len(tokens)
     for _ in range(n_bytes):
         # The last position is a placeholder: the model predicts it from those before.

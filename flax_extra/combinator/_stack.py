@@ -16,7 +16,9 @@ class _Operation(Combinator):
         self, name: str, n_in: int, operate: Callable[[Stack], Stack], *shown: str
     ) -> None:
         super().__init__()
-        self._name, self._operate, self._shown = name, operate, shown
+        self._name = name
+        self._operate = operate
+        self._shown = shown
         self._n_in = whole_number(f"n_in of {name}", n_in, minimum=0)
 
     def _effect(self, stack: Stack) -> Effect:

@@ -29,7 +29,8 @@ class _FullBatches:
     """
 
     def __init__(self, x: Inputs, targets: tuple[NumpyArray, ...], size: int, seed: int) -> None:
-        self._x, self._targets = x, targets
+        self._x = x
+        self._targets = targets
         self._size = min(size, len(x))
         self._random = random_state(seed)
 

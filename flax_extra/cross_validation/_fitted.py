@@ -44,7 +44,8 @@ class FittedLearner:
     """A trained model with its preprocessing. `Learner.fit` and `Learner.load` return one."""
 
     def __init__(self, trained: Trained, columns: Sequence[Hashable] | None) -> None:
-        self._trained, self._columns = trained, columns
+        self._trained = trained
+        self._columns = columns
 
     @property
     def classes(self) -> NumpyArray | None:
@@ -84,7 +85,8 @@ class FittedLearner:
         Args:
             folder: Gets the file `fitted.npz`, which replaces an earlier one in one move.
         """
-        path, trained = local_folder("folder", folder) / _FILE, self._trained
+        path = local_folder("folder", folder) / _FILE
+        trained = self._trained
         if path.parent.is_file():
             raise ValueError(f"folder {path.parent} is a file: name a folder")
         problem = trained.problem
@@ -129,14 +131,16 @@ def load_fitted(learner: Recipe, folder: str | os.PathLike[str]) -> FittedLearne
         fields = _unpack(path.read_bytes())
     except (zipfile.BadZipFile, EOFError, KeyError, RuntimeError, ValueError) as error:
         raise ValueError(f"{path} cannot be read ({error}): save the model again") from None
-    encoder, scaler = Encoder.from_dict(fields["encoder"]), fields["target_scaler"]
+    encoder = Encoder.from_dict(fields["encoder"])
+    scaler = fields["target_scaler"]
     problem = (
         Regression(learner, fields["target_shape"])
         if fields["classes"] is None
         else Classification(learner, fields["classes"])
     )
     advice = "load it with a Learner of the model that was fitted"
-    stored, like = fields["variables"], _shapes(learner, encoder, fields["variables"])
+    stored = fields["variables"]
+    like = _shapes(learner, encoder, fields["variables"])
     if (difference := _first_difference(stored, by_name(like))) is not None:
         raise ValueError(f"{path} holds another model's weights: {difference}; {advice}")
     variables = with_leaves(like, stored)

@@ -113,7 +113,8 @@ class ArrayData:
         self._goes_on = False
         epoch, first_row, seed, earlier_sizes = self._position
         order = self._order(self._position)
-        process, n_processes = jax.process_index(), jax.process_count()
+        process = jax.process_index()
+        n_processes = jax.process_count()
         takers = list(map(_row_taker, self._leaves))
         for start in self._starts(first_row):
             rows = order[start : start + self._batch_size]

@@ -57,9 +57,11 @@ def as_batch(
         is_plain = type(inputs) is type(targets) is np.ndarray and inputs.ndim and targets.ndim
         if is_plain and len(inputs) == len(targets) != 0:
             if inputs.dtype not in _READY_DTYPES or targets.dtype not in _READY_DTYPES:
-                inputs, targets = _for_jax(inputs), _for_jax(targets)
+                inputs = _for_jax(inputs)
+                targets = _for_jax(targets)
             elif may_change:
-                inputs, targets = inputs.copy(), targets.copy()
+                inputs = inputs.copy()
+                targets = targets.copy()
             return tuple.__new__(Batch, (inputs, targets))
         batch = Batch(as_side(inputs), as_side(targets))
         n_rows = count_rows(*batch)

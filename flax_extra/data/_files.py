@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _GZIP_MAGIC = b"\x1f\x8b"
-_MOST_AXES, _MOST_BYTES = 32, 2**33
+_MOST_AXES = 32
+_MOST_BYTES = 2**33
 _CHUNK_BYTES = 2**20
 
 
@@ -53,7 +54,8 @@ def read_idx(path: str | os.PathLike[str]) -> NDArray[Any]:
 
 def _read_array(file: BinaryIO | gzip.GzipFile, path: Path) -> NDArray[np.generic]:
     dtype, shape = _read_header(file, path)
-    start, expected = file.tell(), math.prod(shape) * dtype.itemsize
+    start = file.tell()
+    expected = math.prod(shape) * dtype.itemsize
     # The length is checked before anything is kept, so a false header costs no memory.
     found = 0
     while found <= expected and (chunk := file.read(_CHUNK_BYTES)):
@@ -78,7 +80,8 @@ def _read_header(
             f"{path} is not an IDX file (it starts with {magic + file.read(4)!r}): "
             "give a file such as train-images-idx3-ubyte.gz"
         )
-    dtype, n_axes = np.dtype(_IDX_TYPES[magic[2]]), magic[3]
+    dtype = np.dtype(_IDX_TYPES[magic[2]])
+    n_axes = magic[3]
     sizes = file.read(4 * n_axes)
     if len(sizes) < 4 * n_axes:
         raise ValueError(f"{path} is truncated inside its IDX header: get the file again")

@@ -292,7 +292,8 @@ class Shares:
         return self._join(share, [outcome[0] for outcome in outcomes if outcome], number)
 
     def _join(self, share: Batch, lengths: Sequence[int], number: int) -> Batch:
-        arrays, total = row_arrays(share), sum(lengths)
+        arrays = row_arrays(share)
+        total = sum(lengths)
         if all(map(is_global, arrays)):
             return share
         if not total:
@@ -319,7 +320,8 @@ class Shares:
     def _is_in_place(self, total: int, n_processes: int) -> bool:
         """Whether each device's rows come from its own process. Not so on every mesh."""
         if total not in self._lies_in_place:
-            length, fits = total // n_processes, self._placement.divides(total)
+            length = total // n_processes
+            fits = self._placement.divides(total)
             sharding: PyTree = self._placement.by_rows()
             places = sharding.devices_indices_map((total,)) if fits else {}
             spans = [(d.process_index, range(total)[rows]) for d, (rows,) in places.items()]

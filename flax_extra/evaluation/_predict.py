@@ -66,9 +66,12 @@ def predict(
         )
     if isinstance(weights, Checkpoint):
         variables: Variables = weights.eval_variables
-        layout, splits = weights.layout, recorded_splits(weights)
+        layout = weights.layout
+        splits = recorded_splits(weights)
     else:
-        variables, layout, splits = weights, None, {}
+        variables = weights
+        layout = None
+        splits = {}
     forward = Forward(apply, as_policy(precision), None, None)
 
     def outputs_of(

@@ -44,7 +44,9 @@ class BatchRunner:
     """Compiles a function for each shape of batch, and keeps a few batches in flight."""
 
     def __init__(self, on_device: OnDevice, placement: Placement, *, warn: bool) -> None:
-        self._on_device, self._placement, self._warn = on_device, placement, warn
+        self._on_device = on_device
+        self._placement = placement
+        self._warn = warn
         self._compiled: dict[Hashable, dict[Hashable, Callable[..., PyTree]]] = {}
 
     def results(

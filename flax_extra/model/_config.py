@@ -27,7 +27,7 @@ _NOT_HANDED_ON = ("torch_dtype", "auto_map", "transformers_weights", "architectu
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class Provenance:
     """What `load_pretrained` read that only an export needs.
 
     Attributes:
@@ -53,7 +53,7 @@ class Source:
         return arguments
 
 
-def read_json(file: Path) -> JsonObject:
+def read_config(file: Path) -> JsonObject:
     n_bytes = file.stat().st_size
     if n_bytes > _MAX_FILE_BYTES:
         raise ValueError(
@@ -103,7 +103,7 @@ def config_files(format: Format, arguments: JsonObject, dtype: str) -> dict[str,
     written = format.config(arguments)
     config = written | tokens
     generation = tokens
-    source: Source | None = arguments["source"]
+    source: Provenance | None = arguments["source"]
     if source is not None:
         # Each file keeps its own entries, but for those that were changed since they were read.
         as_read = source.arguments(format)

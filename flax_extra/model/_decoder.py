@@ -17,7 +17,7 @@ from flax_extra._internal.checks import one_of, whole_number
 from flax_extra._internal.trees import by_name
 from flax_extra.model import _export, _generation, _merging
 from flax_extra.model._attention import Span
-from flax_extra.model._config import TOKEN_NAMES, Source, TokenIds
+from flax_extra.model._config import TOKEN_NAMES, Provenance, TokenIds
 from flax_extra.model._format import Format
 from flax_extra.model._quantization import Quantization
 from flax_extra.typing import PyTree, Variables
@@ -38,7 +38,7 @@ class Decoder(nn.Module, abc.ABC):
         lora_alpha: float | None
         quantize: Quantization | None
         eos_token_id: Any
-        source: Source | None
+        source: Provenance | None
 
     def __post_init__(self) -> None:
         for name in ("vocab_size", "d_model", "n_layers", "n_heads", "max_length"):
@@ -150,7 +150,7 @@ class Decoder(nn.Module, abc.ABC):
             variables: The whole model's weights, such as a checkpoint's `eval_variables`.
             dtype: The type to store the weights in.
         """
-        _export.export(self, folder, variables, dtype)
+        _export.export_merged(self, folder, variables, dtype)
 
     @nn.nowrap
     def export_adapter(self, folder: str | os.PathLike[str], variables: Variables) -> None:

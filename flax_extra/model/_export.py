@@ -26,7 +26,7 @@ _ADAPTER_CONFIG_FILE = "adapter_config.json"
 _ADAPTER_FILE = "adapter_model.safetensors"
 
 
-def export(
+def export_merged(
     model: "Decoder", folder: str | os.PathLike[str], variables: Variables, dtype: DTypeLike
 ) -> None:
     path = _folder_without(_ADAPTER_CONFIG_FILE, folder)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from flax_extra.model._attention import Cache, Span
-from flax_extra.model._config import Source, TokenIds
+from flax_extra.model._config import Provenance, TokenIds
 from flax_extra.model._decoder import Decoder
 from flax_extra.model._gpt2_block import Block, layer_norm
 from flax_extra.model._gpt2_format import END_OF_TEXT, GPT2Format
@@ -72,7 +72,7 @@ class GPT2(Decoder):
     pad_token_id: int | None = None
     lora_alpha: float | None = None
     quantize: Quantization | None = None
-    source: Source | None = dataclasses.field(default=None, compare=False, repr=False)
+    source: Provenance | None = dataclasses.field(default=None, compare=False, repr=False)
 
     _format = GPT2Format()
 

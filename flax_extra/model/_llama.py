@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from flax_extra._internal.annotations import unboxed
 from flax_extra._internal.checks import whole_number
 from flax_extra.model._attention import Cache, Span, Window, attend
-from flax_extra.model._config import Source, TokenIds
+from flax_extra.model._config import Provenance, TokenIds
 from flax_extra.model._decoder import Decoder
 from flax_extra.model._llama_format import LlamaFormat
 from flax_extra.model._projection import BY_COLUMNS, BY_ROWS, WHOLE, Embedding, Projection, Split
@@ -109,7 +109,7 @@ class Llama(Decoder):
     eos_token_id: TokenIds = None
     bos_token_id: int | None = None
     pad_token_id: int | None = None
-    source: Source | None = dataclasses.field(default=None, compare=False, repr=False)
+    source: Provenance | None = dataclasses.field(default=None, compare=False, repr=False)
 
     _format = LlamaFormat()
 

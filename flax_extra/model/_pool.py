@@ -67,7 +67,8 @@ def _backward(
     in_cell = jnp.array([[0, 1], [_ROW, _ROW + 1]], jnp.int8)[:, None, :, None]
 
     def on_cells(windows: jax.Array, i: int, j: int) -> jax.Array:
-        below, right = rows - windows.shape[1] - i, columns - windows.shape[2] - j
+        below = rows - windows.shape[1] - i
+        right = columns - windows.shape[2] - j
         return jnp.pad(windows, ((0, 0), (i, below), (j, right), (0, 0)))[:, :, None, :, None]
 
     def share(i: int, j: int) -> jax.Array:

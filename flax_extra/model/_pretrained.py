@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from flax_extra._internal.hub import ModelFiles
 from flax_extra._internal.trees import by_name, with_leaves
-from flax_extra.model._config import CONFIG_FILE, GENERATION_FILE, Source, read_json
+from flax_extra.model._config import CONFIG_FILE, GENERATION_FILE, Provenance, read_config
 from flax_extra.model._decoder import Decoder, check_adapters
 from flax_extra.model._format import HEAD, STACK, layer_paths
 from flax_extra.model._gpt2 import GPT2
@@ -86,7 +86,7 @@ def load_gpt2(
 
 
 def _model(files: ModelFiles) -> Llama | GPT2:
-    config = read_json(files.get(CONFIG_FILE))
+    config = read_config(files.get(CONFIG_FILE))
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in _MODELS:
         raise ValueError(
@@ -95,9 +95,9 @@ def _model(files: ModelFiles) -> Llama | GPT2:
         )
     generation_file = files.find(GENERATION_FILE)
     found = {name: files.find(name) for name in _TOKENIZER_FILES}
-    source = Source(
+    source = Provenance(
         config,
-        generation=None if generation_file is None else read_json(generation_file),
+        generation=None if generation_file is None else read_config(generation_file),
         tokenizer_files={name: file.read_bytes() for name, file in found.items() if file},
         hub_name=files.hub_name,
         revision=files.revision,

@@ -59,7 +59,8 @@ def _backward(
     saved: tuple[_Tape, jax.Array], outputs_grad: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     tape, kernel = saved
-    length, transposed = len(outputs_grad), kernel.T
+    length = len(outputs_grad)
+    transposed = kernel.T
 
     def step(n_done: jax.Array, state: tuple[jax.Array, _Carry]) -> tuple[jax.Array, _Carry]:
         buffer, (gates, dc, dh) = state

@@ -34,7 +34,8 @@ def gradients(x: jax.Array, kernel: jax.Array, grad: jax.Array) -> tuple[jax.Arr
     batch, height, width, _ = x.shape
     size = len(kernel)
     bases = _bases(size)
-    rows, columns = -(-height // TILE), -(-width // TILE)
+    rows = -(-height // TILE)
+    columns = -(-width // TILE)
     x = _pad(x, 0, rows * TILE, columns * TILE)
     grad = _pad(grad, size // 2, rows * TILE + size - 1, columns * TILE + size - 1)
     weights = _change(bases.flipped_kernel, jax.lax.collapse(kernel, 0, 2))
@@ -48,7 +49,8 @@ def gradients(x: jax.Array, kernel: jax.Array, grad: jax.Array) -> tuple[jax.Arr
         top = index * strip
         tiles = _tiles(jax.lax.dynamic_slice_in_dim(x, top, strip, axis=1))
         patches = _patches(jax.lax.dynamic_slice_in_dim(grad, top, strip + size - 1, axis=1), size)
-        tiles, patches = _change(bases.tile, tiles), _change(bases.patch, patches)
+        tiles = _change(bases.tile, tiles)
+        patches = _change(bases.patch, patches)
         tiles_grad = _change(bases.tile.T, jnp.einsum("pto,pio->pti", patches, weights))
         return (
             jax.lax.dynamic_update_slice_in_dim(x_grad, _join(tiles_grad, strip, x), top, axis=1),
@@ -82,7 +84,8 @@ def _change(basis: np.ndarray, values: jax.Array) -> jax.Array:
 
 
 def _pad(x: jax.Array, before: int, height: int, width: int) -> jax.Array:
-    below, right = height - before - x.shape[1], width - before - x.shape[2]
+    below = height - before - x.shape[1]
+    right = width - before - x.shape[2]
     return jnp.pad(x, ((0, 0), (before, below), (before, right), (0, 0)))
 
 

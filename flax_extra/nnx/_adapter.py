@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.core.scope import Filter, in_filter, union_filters
 
+from flax_extra._internal.trees import path_name
 from flax_extra.nnx._layers import (
     check_no_layer_evaluates,
     fix_statistics,
@@ -25,7 +26,6 @@ from flax_extra.nnx._variables import (
     check_none_is_left_over,
     checked,
     full_path,
-    joined,
     key_for,
     loss_types,
     mutated_collections,
@@ -117,10 +117,10 @@ class Adapter:
         """
         matches = nnx.filterlib.to_predicate(filter)
         params = [(path, x) for path, x in self._skeleton.leaves if isinstance(x, nnx.Param)]
-        chosen = tuple(f"{joined(path)}/" for path, param in params if matches(path, param))
+        chosen = tuple(f"{path_name(path)}/" for path, param in params if matches(path, param))
         if not chosen:
             kinds = ", ".join(sorted({type(param).__name__ for _, param in params}))
-            examples = ", ".join(joined(path) for path, _ in params[:3])
+            examples = ", ".join(path_name(path) for path, _ in params[:3])
             raise ValueError(
                 f"the filter {filter!r} matches no parameter: only an nnx.Param or a subclass "
                 f"trains, and the model has {kinds or 'none'}, at paths such as {examples}"
@@ -268,7 +268,7 @@ class Adapter:
         for path, leaf in self._skeleton.leaves:
             if isinstance(leaf, fp8_scale):
                 raise ModelError(
-                    f"{joined(path)} is a scale of an FP8 layer behind nnx.bridge, where it would "
+                    f"{path_name(path)} is a scale of an FP8 layer behind nnx.bridge, where it would "
                     "never be updated, so small gradients would round to zero: train the Linen "
                     "model itself, whose scales the loop does update, or build the layer without "
                     'FP8 and pass precision="bfloat16"'

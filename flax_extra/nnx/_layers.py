@@ -7,7 +7,7 @@ from typing import Any
 
 from flax import nnx
 
-from flax_extra.nnx._variables import joined
+from flax_extra._internal.trees import path_name
 from flax_extra.step import MethodCall, ModelCall, ModelError, has_effect, switches
 
 # The attributes that `nnx.Module.eval` sets to True, and `train` to False.
@@ -34,8 +34,8 @@ def check_no_layer_evaluates(module: nnx.Module, frozen: Collection[str]) -> Non
     for path, layer in nnx.iter_modules(module):
         flags = ("use_running_average",) if _dropout_rate(layer) == 0 else _MODE_FLAGS
         evaluates = any(getattr(layer, flag, None) is True for flag in flags)
-        if evaluates and joined(path) not in frozen:
-            names.append(f"the {type(layer).__name__}" + (f" at {joined(path)}" if path else ""))
+        if evaluates and path_name(path) not in frozen:
+            names.append(f"the {type(layer).__name__}" + (f" at {path_name(path)}" if path else ""))
     if names:
         more = f" and {len(names) - 1} more" if names[1:] else ""
         raise ModelError(
@@ -47,7 +47,7 @@ def check_no_layer_evaluates(module: nnx.Module, frozen: Collection[str]) -> Non
 def fix_statistics(module: nnx.Module, frozen: Collection[str]) -> None:
     """Makes the layers at these paths evaluate, whatever arguments the model gives them."""
     for path, layer in nnx.iter_modules(module) if frozen else ():
-        if joined(path) in frozen:
+        if path_name(path) in frozen:
             layer.eval()
             _edit_calls(layer, _evaluate)
 

@@ -15,7 +15,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import NamedSharding, PartitionSpec
 
 from flax_extra._internal.annotations import PendingPartitioned, is_loop_asking
-from flax_extra._internal.trees import by_name
+from flax_extra._internal.trees import by_name, path_name
 from flax_extra.step import WRITTEN_PARAMS, ModelCall, ModelError
 from flax_extra.typing import PyTree, Variables
 
@@ -35,7 +35,7 @@ def loss_types() -> tuple[type, ...]:
     return Loss, nnx.variable_type_from_name("losses", allow_register=True)
 
 
-def joined(path: tuple[object, ...]) -> str:
+def path_name(path: tuple[object, ...]) -> str:
     return "/".join(map(str, path))
 
 
@@ -125,7 +125,7 @@ def value_for(path: _Path, leaf: Any, variables: Variables, rngs: Keys) -> PyTre
         value = value.value
     if hasattr(expected, "shape") and jnp.shape(value) != expected.shape:
         raise ValueError(
-            f"{joined(path)} has shape {jnp.shape(value)}, but the model's has {expected.shape}"
+            f"{path_name(path)} has shape {jnp.shape(value)}, but the model's has {expected.shape}"
         )
     return value
 
@@ -134,7 +134,7 @@ def _look_up(variables: Variables, path: _Path) -> PyTree:
     value: PyTree = variables
     for name in path:
         if name not in value:
-            raise ValueError(f"the variables lack {joined(path)}: are they of another model?")
+            raise ValueError(f"the variables lack {path_name(path)}: are they of another model?")
         value = value[name]
     return value
 
@@ -143,7 +143,7 @@ def check_none_is_left_over(variables: Variables, used: set[_Path]) -> None:
     """Raises if the model has no place for one of the variables, and so would ignore it."""
     given = flatten_dict({name: variables.get(name, {}) for name in _LASTING})
     left_over = [
-        joined(path)
+        path_name(path)
         for path, value in given.items()
         # A variable may hold a dict, whose entries have longer paths.
         if value is not None and not any(path[:end] in used for end in range(len(path), 1, -1))
@@ -162,7 +162,7 @@ def key_for(stream: str, path: _Path, rngs: Keys) -> jax.Array:
     if not rngs:
         raise errors.InvalidRngError('the model needs PRNG for "dropout"')
     key = rngs[stream] if stream in rngs else rngs[min(rngs)]
-    return jax.random.fold_in(key, zlib.crc32(joined(path).encode()))
+    return jax.random.fold_in(key, zlib.crc32(path_name(path).encode()))
 
 
 def checked(
@@ -177,7 +177,7 @@ def checked(
             values[path] = task.marked(value)
         elif path[0] == "params" and path not in before and is_strict:
             raise ModelError(
-                f"the model creates {joined(path)} when it is called, so that would start anew at "
+                f"the model creates {path_name(path)} when it is called, so that would start anew at "
                 "every step: create it in __init__, or call the model once in make_model"
             )
     return values
@@ -187,7 +187,8 @@ def mutated_collections(
     given: Variables, before: dict[_Path, PyTree], after: dict[_Path, PyTree], mutable: Filter
 ) -> dict[str, PyTree]:
     """Returns the mutable collections, boxed as in `given`. Raises if the call changed another."""
-    mutated, written = {}, {}
+    mutated = {}
+    written = {}
     for path, value in after.items():
         is_state = path in before and path[0] not in _SOWN
         if in_filter(mutable, path[0]):
@@ -196,7 +197,7 @@ def mutated_collections(
         elif is_state and _differs(before[path], value):
             # SpectralNorm and WeightNorm overwrite a kernel in every call, also in evaluation.
             if path[0] != "params":
-                raise errors.ModifyScopeVariableError(path[0], path[-1], joined(path[1:-1]))
+                raise errors.ModifyScopeVariableError(path[0], path[-1], path_name(path[1:-1]))
             written[path[1:]] = value
     if written and in_filter(mutable, WRITTEN_PARAMS):
         mutated[WRITTEN_PARAMS,] = by_name(unflatten_dict(written))

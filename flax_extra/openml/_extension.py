@@ -109,7 +109,8 @@ class FlaxExtension(openml.extensions.Extension):
         problem = _problem(learner, task)
         x, x_test = (as_table(rows, preprocess=learner.preprocess) for rows in (X_train, X_test))
         y, labels = _targets(learner, problem.classes, y_train)
-        clock, cpu = time.perf_counter(), time.process_time()
+        clock = time.perf_counter()
+        cpu = time.process_time()
         outputs = train_model(learner, problem, x, y, Fold(rep_no, fold_no)).outputs(x_test)
         measures = OrderedDict(
             wall_clock_time_millis=1000 * (time.perf_counter() - clock),

@@ -52,12 +52,12 @@ def evaluate_saving_products(
     values.update(zip(inner.invars, args, strict=True))
     stretches = _stretches(inner)
     for stretch in stretches:
-        rules = {
+        rules: dict[core.Site, core.Rule] = {
             (index,): _scan_saving_products
             for index, eqn in enumerate(stretch.eqns)
             if eqn.primitive.name == "scan" and core.holds_product(eqn)
         }
-        run = functools.partial(core.evaluate, stretch, rules=rules)
+        run: core.Rule = functools.partial(core.evaluate, stretch, rules=rules)
         # The backward pass begins with the model's last stretch, so that is needed at once.
         is_last = stretch is stretches[-1] and not is_in_loop
         if not is_last and _pays_to_recompute(stretch):

@@ -189,7 +189,8 @@ def _with_wide_result(
     def jvp(
         primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
     ) -> tuple[jax.Array, jax.Array]:
-        (a, b), (a_dot, b_dot) = primals, tangents
+        (a, b) = primals
+        (a_dot, b_dot) = tangents
         terms = [
             multiply(x, y, a.dtype).astype(wide)
             for x, y in ((a_dot, b), (a, b_dot))
@@ -213,7 +214,8 @@ def _needless_upcasts(dtype: _DType, jaxpr: core.Jaxpr) -> Iterator[Var]:
     n_reads = collections.Counter(atom for atom in atoms if isinstance(atom, Var))
     only_cast: set[Var] = set()
     for eqn in reversed(inner.eqns):
-        name, operands = eqn.primitive.name, []
+        name = eqn.primitive.name
+        operands = []
         if _is_decided(eqn):
             continue
         if _is_cast(eqn):

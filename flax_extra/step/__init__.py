@@ -3,10 +3,6 @@
 The other packages use these names. Users find theirs in `flax_extra.training`.
 """
 
-from flax_extra.step._apply import Forward, as_arguments, check_function, explained
-from flax_extra.step._blockwise import may_have_large_logits, with_blockwise_logits
-from flax_extra.step._call import ModelCall, ModelError, has_effect
-from flax_extra.step._collections import FP8_SCALES, WRITTEN_PARAMS, mutable_filter
 from flax_extra.step._contract import (
     GRADIENTS_NORM,
     LOSS,
@@ -20,8 +16,14 @@ from flax_extra.step._contract import (
 from flax_extra.step._default import DefaultStep
 from flax_extra.step._dependence import MODEL_CALL, TraceMismatchError
 from flax_extra.step._freezing import Frozen
-from flax_extra.step._init import init_for_training
-from flax_extra.step._modes import Modes, modes
+from flax_extra.step._memory._blockwise import may_have_large_logits, with_blockwise_logits
+from flax_extra.step._model._apply import Forward, as_arguments, check_function, explained
+from flax_extra.step._model._call import ModelCall, ModelError, has_effect
+from flax_extra.step._model._collections import FP8_SCALES, WRITTEN_PARAMS, mutable_filter
+from flax_extra.step._model._init import init_for_training
+from flax_extra.step._model._modes import Modes, modes
+from flax_extra.step._model._switches import MethodCall, switches
+from flax_extra.step._model._watch import watching
 from flax_extra.step._objective import is_objective, objective
 from flax_extra.step._optimizer import update_optimizer
 from flax_extra.step._own import OwnStep
@@ -29,9 +31,7 @@ from flax_extra.step._pooling import Planner, Pooling, Scored
 from flax_extra.step._scores import Mean, Scores, check_metrics
 from flax_extra.step._scoring import Scoring
 from flax_extra.step._streams import StreamNames, Streams, as_key
-from flax_extra.step._switches import MethodCall, switches
 from flax_extra.step._tasks import StepTask, TrainTask
-from flax_extra.step._watch import watching
 
 __all__ = [
     "FP8_SCALES",

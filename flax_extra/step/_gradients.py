@@ -33,16 +33,16 @@ from flax_extra.optimizer import (
 )
 from flax_extra.sharding import Peers, Placement
 from flax_extra.state import TrainState
-from flax_extra.step._apply import Forward
-from flax_extra.step._blockwise import may_have_large_logits, with_blockwise_logits
-from flax_extra.step._collections import FP8_SCALES
 from flax_extra.step._contract import LOSS, SOWN_LOSS, same_types
 from flax_extra.step._dependence import TraceMismatchError
 from flax_extra.step._freezing import keeping_frozen_statistics
+from flax_extra.step._memory._blockwise import may_have_large_logits, with_blockwise_logits
+from flax_extra.step._memory._remat import rematerialised
 from flax_extra.step._micro_batches import MicroBatches
+from flax_extra.step._model._apply import Forward
+from flax_extra.step._model._collections import FP8_SCALES
 from flax_extra.step._objective import is_objective
 from flax_extra.step._pooling import SOWN, Formula, Planner, Pooling, Scored, count_terms
-from flax_extra.step._remat import rematerialised
 from flax_extra.step._scores import Mean, Scores
 from flax_extra.step._scoring import Scoring
 from flax_extra.step._tasks import TrainTask, check_metric_names

@@ -10,14 +10,15 @@ from flax.core.tracers import current_trace
 
 from flax_extra._internal.trees import with_leaves
 from flax_extra._internal.whole_set import PerBatch
-from flax_extra.step._apply import Forward
-from flax_extra.step._collections import WRITTEN_PARAMS, carried_over, sown_loss
 from flax_extra.step._dependence import as_model_call
+from flax_extra.step._model._apply import Forward
+from flax_extra.step._model._collections import WRITTEN_PARAMS, carried_over, sown_loss
 from flax_extra.step._scores import Mean, add_metric
 from flax_extra.typing import Loss, Metric, Params, PyTree, Score, Variables
 
 # What the step's key is folded with, to give the keys of later calls and of `model.key()`.
-_CALL_KEYS, _OWN_KEYS = 1, 2
+_CALL_KEYS = 1
+_OWN_KEYS = 2
 
 
 class Objective:

@@ -10,9 +10,9 @@ from flax_extra._internal.jaxpr import UPDATE_SCOPE
 from flax_extra.precision import Policy
 from flax_extra.sharding import Peers, Placement
 from flax_extra.state import TrainState
-from flax_extra.step._collections import lasting_state
 from flax_extra.step._contract import LOSS, same_types
 from flax_extra.step._freezing import Frozen
+from flax_extra.step._model._collections import lasting_state
 from flax_extra.step._scores import Mean, Scores, add_metric
 from flax_extra.step._tasks import StepTask
 from flax_extra.typing import Params, PyTree, Variables

@@ -7,7 +7,7 @@ from typing import Self
 import jax
 
 from flax_extra._internal.batch import Batch
-from flax_extra.step._apply import Forward, as_arguments
+from flax_extra.step._model._apply import Forward, as_arguments
 from flax_extra.step._objective import BoundModel, is_objective
 from flax_extra.step._scores import Mean, add_metric, explaining_host_metric
 from flax_extra.typing import Metric, PyTree, Variables

@@ -44,7 +44,8 @@ def as_key(rnkey: jax.Array | int) -> jax.Array:
     """Returns a typed key, given one, an old-style key or a seed."""
     if isinstance(rnkey, numbers.Integral):
         return jax.random.key(int(rnkey))
-    dtype, shape = getattr(rnkey, "dtype", None), getattr(rnkey, "shape", ())
+    dtype = getattr(rnkey, "dtype", None)
+    shape = getattr(rnkey, "shape", ())
     if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and not shape:
         return jnp.asarray(rnkey)
     if dtype == jnp.uint32 and len(shape) == 1:

@@ -11,8 +11,8 @@ from flax_extra._internal.describe import describe_call
 from flax_extra._internal.whole_set import WholeSet
 from flax_extra.data import check_iterable, split_by
 from flax_extra.precision import Policy, as_policy
-from flax_extra.step._apply import check_function
 from flax_extra.step._freezing import check_trainable
+from flax_extra.step._model._apply import check_function
 from flax_extra.step._scores import check_metrics
 from flax_extra.typing import Apply, Data, Loss, Metric, Params, Reduction, Step, Trainable
 

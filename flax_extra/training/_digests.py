@@ -69,16 +69,16 @@ def digests(jaxpr: jaxprs.Jaxpr, part_of: PartOf, *, with_rest: bool = False) ->
         ]
         options = sorted((key, repr(x)) for key, x in eqn.params.items() if _is_plain(x))
         results = [
-            short_hash((name, options, taken, i, _type(v))) for i, v in enumerate(eqn.outvars)
+            digest_of_values((name, options, taken, i, _type(v))) for i, v in enumerate(eqn.outvars)
         ]
         found[part] += results
         return [_Value(part, result) for result in results]
 
     walk(jaxpr, [], "")
-    return {part: short_hash(sorted(results)) for part, results in found.items()}
+    return {part: digest_of_values(sorted(results)) for part, results in found.items()}
 
 
-def short_hash(value: object) -> str:
+def digest_of_values(value: object) -> str:
     """Hashes plain values, alike in every process."""
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
@@ -99,7 +99,7 @@ def _constant(value: object) -> _Value:
         with contextlib.suppress(TypeError):  # A random key has no form in NumPy.
             array = np.asarray(value)
             content = b"" if array.dtype == object else array.tobytes()
-    return _Value(None, short_hash((getattr(value, "shape", ()), content)))
+    return _Value(None, digest_of_values((getattr(value, "shape", ()), content)))
 
 
 def _is_plain(option: object) -> bool:

@@ -18,7 +18,7 @@ from flax_extra._internal.batch import Batch
 from flax_extra._internal.jax_internals import MISSING, JaxprEqn
 from flax_extra._internal.json_values import Json
 from flax_extra.step import MODEL_CALL, DefaultStep, TaskStep
-from flax_extra.training._digests import digests, short_hash
+from flax_extra.training._digests import digest_of_values, digests
 from flax_extra.training._template import Template
 from flax_extra.typing import Variables
 
@@ -57,14 +57,14 @@ def fingerprints_of(
             shapes = own_shapes
             parts = _model_and_loss(step, template, batch, shapes)
         dtypes = [str(leaf.dtype) for leaf in jax.tree.leaves(batch)]
-        context = short_hash((platform, shapes, dtypes))
+        context = digest_of_values((platform, shapes, dtypes))
         found = {name: Fingerprint(context, digest) for name, digest in sorted(parts.items())}
 
     # The update is read from the step's own trace, which costs no further one.
     sees_batch = not isinstance(step, DefaultStep) or step.optimizer_sees_batch
     parts = digests(traced.jaxpr, _update_or_none, with_rest=sees_batch)
     surroundings = (own_shapes, repr(template.placement.layout), parts.get(""), found)
-    context = short_hash((platform, surroundings if sees_batch else None))
+    context = digest_of_values((platform, surroundings if sees_batch else None))
     name = "optimizer" if isinstance(step, DefaultStep) else "step"
     found[name] = Fingerprint(context, parts.get("update", ""))
     return {"shapes": shapes, "parts": {name: list(pair) for name, pair in found.items()}}

@@ -14,7 +14,7 @@ from flax_extra.evaluation import EvalLoop, EvalTask
 from flax_extra.metrics import accuracy, cross_entropy, next_token_loss, whole_set
 from flax_extra.optimizer import singd
 from flax_extra.state import Checkpoint
-from flax_extra.step import _blockwise
+from flax_extra.step._memory import _blockwise
 from flax_extra.training import DivergenceError, TrainLoop, TrainTask, objective
 from tests.equations import operand_types
 from tests.toys import KEY, assert_close

@@ -10,10 +10,10 @@ from flax.core.tracers import current_trace
 from flax.traverse_util import flatten_dict
 
 from flax_extra._internal.batch import call_on_inputs
-from flax_extra.step._apply import without_jit
-from flax_extra.step._methods import Wrappers, wrapping
-from flax_extra.step._switches import MethodCall, Mode
-from flax_extra.step._watch import is_watching, watching
+from flax_extra.step._model._apply import without_jit
+from flax_extra.step._model._methods import Wrappers, wrapping
+from flax_extra.step._model._switches import MethodCall, Mode
+from flax_extra.step._model._watch import is_watching, watching
 from flax_extra.typing import Init, PyTree, Variables
 
 

@@ -7,7 +7,7 @@ from flax.core.scope import Filter, in_filter
 from flax.core.tracers import current_trace
 
 from flax_extra._internal.trees import by_name, with_leaves
-from flax_extra.step._collections import WRITTEN_PARAMS
+from flax_extra.step._model._collections import WRITTEN_PARAMS
 from flax_extra.typing import PyTree, Variables
 
 

@@ -10,11 +10,11 @@ from flax import errors
 from flax import linen as nn
 from flax.core.scope import Filter, union_filters
 
-from flax_extra.step._collections import created_paths
-from flax_extra.step._methods import Wrappers, described, wrapping
-from flax_extra.step._relay import Relay
-from flax_extra.step._switches import MethodCall, Mode
-from flax_extra.step._watch import current_watch, is_watching, watching
+from flax_extra.step._model._collections import created_paths
+from flax_extra.step._model._methods import Wrappers, described, wrapping
+from flax_extra.step._model._relay import Relay
+from flax_extra.step._model._switches import MethodCall, Mode
+from flax_extra.step._model._watch import current_watch, is_watching, watching
 from flax_extra.typing import PyTree, Variables
 
 # JAX keeps the trace of a function under `jit`, and with it whichever mode was set inside.

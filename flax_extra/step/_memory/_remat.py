@@ -12,8 +12,8 @@ import jax
 
 from flax_extra._internal import jaxpr as jaxprs
 from flax_extra._internal.jax_internals import JaxprEqn
-from flax_extra.step._cuts import best_cuts
 from flax_extra.step._dependence import Graph, Operation, Value, compute, graph_of
+from flax_extra.step._memory._cuts import best_cuts
 
 T = TypeVar("T")
 

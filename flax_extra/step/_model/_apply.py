@@ -20,7 +20,8 @@ from flax_extra._internal.batch import call_on_inputs
 from flax_extra._internal.jax_internals import dce_jaxpr
 from flax_extra.precision import Policy
 from flax_extra.random import into_collection
-from flax_extra.step._call import (
+from flax_extra.step._freezing import modules_with_frozen_statistics
+from flax_extra.step._model._call import (
     MISSING_VARIABLE,
     UNMET_NEED,
     ModelCall,
@@ -28,8 +29,7 @@ from flax_extra.step._call import (
     Rules,
     dropout_message,
 )
-from flax_extra.step._freezing import modules_with_frozen_statistics
-from flax_extra.step._relay import Relay
+from flax_extra.step._model._relay import Relay
 from flax_extra.typing import Apply, PyTree, Trainable, Variables
 
 # What code that was written for bare outputs raises when it is given `(outputs, collections)`.

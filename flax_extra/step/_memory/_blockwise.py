@@ -12,9 +12,9 @@ from jax import lax
 from flax_extra._internal import jaxpr as jaxprs
 from flax_extra._internal.batch import Batch
 from flax_extra._internal.jax_internals import MISSING
-from flax_extra.step._block_sums import summed_over_blocks
 from flax_extra.step._dependence import Graph, Operation, Value, compute, graph_of
-from flax_extra.step._output_layer import Link, OutputLayer, Reader, output_layers
+from flax_extra.step._memory._block_sums import summed_over_blocks
+from flax_extra.step._memory._output_layer import Consumer, Link, OutputLayer, output_layers
 from flax_extra.typing import PyTree
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ def with_blockwise_logits(
         wanted += [value for operation in before for value in operation.results]
         known = dict(zip(wanted, compute(before, {}, wanted), strict=True))
         for layer in layers:
-            totals = [reader.total for reader in layer.readers]
+            totals = [consumer.total for consumer in layer.consumers]
             known.update(zip(totals, _totals(layer, known, n_shards), strict=True))
         outputs = compute(after, known, graph.outputs)
     result: T = rebuild(outputs)
@@ -75,7 +75,7 @@ def _schedule(
     graph: Graph, layers: Sequence[OutputLayer]
 ) -> tuple[list[Operation], list[Operation]] | None:
     """The operations that go before and after the layers, or `None` if they cannot be replaced."""
-    totals = {reader.total for layer in layers for reader in layer.readers}
+    totals = {consumer.total for layer in layers for consumer in layer.consumers}
     inputs = [value for layer in layers for value in layer.inputs]
     effects = [operation for operation in graph.operations if jaxprs.has_effects(operation.eqn)]
     shown = [value for operation in effects for value in operation.operands]
@@ -104,14 +104,14 @@ def _totals(layer: OutputLayer, known: Arrays, n_shards: int) -> list[jax.Array]
     contracted = layer.dot.params["dimension_numbers"][0][1 - layer.kernel_index]
     features = jnp.moveaxis(known[layer.features], contracted, range(-len(contracted), 0))
     features = features.reshape(layer.n_rows, *features.shape[features.ndim - len(contracted) :])
-    targets = [_targets(reader, known) for reader in layer.readers]
+    targets = [_targets(consumer, known) for consumer in layer.consumers]
     in_blocks = functools.partial(_in_blocks, n_shards, _n_blocks(layer, n_shards))
     blocks = jax.tree.map(in_blocks, (features, targets))
-    by_class = [[jnp.asarray(known[v], v.dtype) for v in r.by_class] for r in layer.readers]
+    by_class = [[jnp.asarray(known[v], v.dtype) for v in r.by_class] for r in layer.consumers]
 
     def of_block(block: PyTree, shared: PyTree) -> list[jax.Array]:
         logits = _product(layer, block[0], shared[0])
-        return list(map(functools.partial(_total, logits), layer.readers, block[1], shared[1]))
+        return list(map(functools.partial(_total, logits), layer.consumers, block[1], shared[1]))
 
     def of_shard(blocks: PyTree) -> list[jax.Array]:
         return summed_over_blocks(of_block, blocks, (known[layer.kernel], by_class))
@@ -134,19 +134,19 @@ def _in_blocks(n_shards: int, n_blocks: int, rows: jax.Array) -> jax.Array:
     return split(split(rows, 0, n_shards), 1, n_blocks)
 
 
-def _targets(reader: Reader, known: Arrays) -> tuple[jax.Array, jax.Array]:
+def _targets(consumer: Consumer, known: Arrays) -> tuple[jax.Array, jax.Array]:
     """The labels of the product's own rows, and which of those count."""
 
     def of_product(array: jax.Array) -> jax.Array:
         class_axis = array.ndim - 1
-        for link in reversed(reader.links):
+        for link in reversed(consumer.links):
             array = _moved_back(link, array)
             class_axis = link.class_axis
         array = jnp.moveaxis(array, class_axis, -1)
         return array.reshape(-1, array.shape[-1])
 
-    labels = jnp.asarray(known[reader.labels])
-    counted = jnp.asarray(known[reader.counted])
+    labels = jnp.asarray(known[consumer.labels])
+    counted = jnp.asarray(known[consumer.counted])
     are_classes = labels.shape == counted.shape
     labels = of_product(labels[..., None])[:, 0] if are_classes else of_product(labels)
     return labels, of_product(counted[..., None])[:, 0]
@@ -191,13 +191,13 @@ def _product(layer: OutputLayer, features: jax.Array, kernel: jax.Array) -> jax.
 
 def _total(
     logits: jax.Array,
-    reader: Reader,
+    consumer: Consumer,
     targets: tuple[jax.Array, jax.Array],
     by_class: Sequence[jax.Array],
 ) -> jax.Array:
-    """One reader's sum over a block."""
+    """One consumer's sum over a block."""
     unused = iter(by_class)
-    for operation, _, class_axis, others in reader.links:
+    for operation, _, class_axis, others in consumer.links:
         if operation.name == "slice":
             start = operation.params["start_indices"][class_axis]
             limit = operation.params["limit_indices"][class_axis]
@@ -209,6 +209,6 @@ def _total(
             ]
             [logits] = jaxprs.bind_in_context(operation.eqn, *operands)
     labels, counted = targets
-    assert reader.total.producer is not None
-    with jaxprs.context_of(reader.total.producer.eqn):
-        return jnp.where(counted, reader.terms(logits, labels, *unused), 0).sum()
+    assert consumer.total.producer is not None
+    with jaxprs.context_of(consumer.total.producer.eqn):
+        return jnp.where(counted, consumer.terms(logits, labels, *unused), 0).sum()

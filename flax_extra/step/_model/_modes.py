@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from flax import linen as nn
 
-from flax_extra.step._call import ModelCall
-from flax_extra.step._switches import switches
+from flax_extra.step._model._call import ModelCall
+from flax_extra.step._model._switches import switches
 from flax_extra.typing import Apply, Init, PyTree, Variables
 
 

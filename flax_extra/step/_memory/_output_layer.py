@@ -35,7 +35,7 @@ class Link(NamedTuple):
     others: tuple[Value | None, ...] = ()
 
 
-class Reader(NamedTuple):
+class Consumer(NamedTuple):
     """One call of a loss or a metric. `total` is the sum of the terms of the rows that count."""
 
     terms: Terms
@@ -53,7 +53,7 @@ class Reader(NamedTuple):
 
 
 class OutputLayer(NamedTuple):
-    """A product of rows of features with a kernel, and the readers of its logits.
+    """A product of rows of features with a kernel, and the consumers of its logits.
 
     Attributes:
         product: A `dot_general`, or a tuned or mixed-precision one.
@@ -64,7 +64,7 @@ class OutputLayer(NamedTuple):
     product: Operation
     dot: Operation
     kernel_index: int
-    readers: list[Reader]
+    consumers: list[Consumer]
 
     @property
     def features(self) -> Value:
@@ -88,8 +88,10 @@ class OutputLayer(NamedTuple):
 
     @property
     def inputs(self) -> list[Value]:
-        """All that the readers' totals are computed from."""
-        read = [[reader.labels, reader.counted, *reader.by_class] for reader in self.readers]
+        """All that the consumers' totals are computed from."""
+        read = [
+            [consumer.labels, consumer.counted, *consumer.by_class] for consumer in self.consumers
+        ]
         return [self.features, self.kernel, *(value for values in read for value in values)]
 
 
@@ -108,8 +110,8 @@ def output_layers(graph: Graph) -> list[OutputLayer]:
         if layer is None:
             continue
         weights = [named["class_weights"]] if "class_weights" in named else []
-        reader = Reader(terms, links[::-1], named["labels"], named["counted"], weights, total)
-        layers.setdefault((layer.product, class_axis), layer).readers.append(reader)
+        consumer = Consumer(terms, links[::-1], named["labels"], named["counted"], weights, total)
+        layers.setdefault((layer.product, class_axis), layer).consumers.append(consumer)
     return list(layers.values())
 
 

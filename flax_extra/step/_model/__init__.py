@@ -1,0 +1,1 @@
+"""Calls a user's model: its mode, its keys and collections, and what would be lost on the way."""
