@@ -268,9 +268,10 @@ class Adapter:
         for path, leaf in self._skeleton.leaves:
             if isinstance(leaf, fp8_scale):
                 raise ModelError(
-                    f"{path_name(path)} is a scale of an FP8 layer behind nnx.bridge, where it would "
-                    "never be updated, so small gradients would round to zero: train the Linen "
-                    "model itself, whose scales the loop does update, or build the layer without "
+                    f"{path_name(path)} is a scale of an FP8 layer behind nnx.bridge, where it "
+                    "would never be updated, so small gradients would round to zero: train the "
+                    "Linen model itself, whose scales the loop does update, or build the layer "
+                    "without "
                     'FP8 and pass precision="bfloat16"'
                 )
 

@@ -35,10 +35,6 @@ def loss_types() -> tuple[type, ...]:
     return Loss, nnx.variable_type_from_name("losses", allow_register=True)
 
 
-def path_name(path: tuple[object, ...]) -> str:
-    return "/".join(map(str, path))
-
-
 def full_path(path: tuple[object, ...], leaf: object) -> _Path:
     """Where a leaf goes in the variables dict."""
     if isinstance(leaf, loss_types()):
@@ -177,8 +173,8 @@ def checked(
             values[path] = task.marked(value)
         elif path[0] == "params" and path not in before and is_strict:
             raise ModelError(
-                f"the model creates {path_name(path)} when it is called, so that would start anew at "
-                "every step: create it in __init__, or call the model once in make_model"
+                f"the model creates {path_name(path)} when it is called, so that would start anew "
+                "at every step: create it in __init__, or call the model once in make_model"
             )
     return values
 

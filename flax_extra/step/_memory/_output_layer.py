@@ -89,10 +89,10 @@ class OutputLayer(NamedTuple):
     @property
     def inputs(self) -> list[Value]:
         """All that the consumers' totals are computed from."""
-        read = [
-            [consumer.labels, consumer.counted, *consumer.by_class] for consumer in self.consumers
-        ]
-        return [self.features, self.kernel, *(value for values in read for value in values)]
+        values = [self.features, self.kernel]
+        for consumer in self.consumers:
+            values += [consumer.labels, consumer.counted, *consumer.by_class]
+        return values
 
 
 def output_layers(graph: Graph) -> list[OutputLayer]:
