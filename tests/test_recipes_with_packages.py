@@ -3,13 +3,12 @@
 import importlib.util
 import os
 
-import jax
 import numpy as np
 import pytest
 
 from flax_extra.weights import load_weights
-from tests.pages import ROOT, run_page
-from tests.toys import assert_close, assert_same, run_python
+from tests.pages import ROOT
+from tests.toys import assert_close, run_python
 
 pytestmark = pytest.mark.slow
 RECIPES = ROOT / "docs" / "recipes"
