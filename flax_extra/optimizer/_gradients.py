@@ -122,7 +122,13 @@ def pooled_value_and_grad(
 
 def preconditioned(params: Params, opt_state: optax.OptState) -> list[jax.Array]:
     """The kernels whose inputs and output gradients SINGD must see."""
-    names = {layer.name for group in _singd_states(opt_state) for layer in group.plan.layers}
+    names = {
+        layer.name
+        for group in _singd_states(opt_state)
+        for layer in group.plan.layers
+        # `auto_singd` keeps room for any matrix, but leaves a table to AdamW.
+        if not (group.plan.is_scale_free and layer.is_embedding)
+    }
     return [leaf for name, leaf in by_name(params).items() if name in names]
 
 
