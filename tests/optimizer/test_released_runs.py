@@ -29,17 +29,11 @@ def resumed(init, optimizer, apply=MODEL.apply):
     return run
 
 
-def test_a_run_ends_where_the_release_did(tmp_path):
+@pytest.mark.parametrize("options", [{}, {"normalize_lr_cov": False}])
+def test_a_run_ends_where_the_release_did(options, tmp_path):
     reader = CheckpointFileReader(copied("singd", tmp_path), MODEL.init)
-    *_, last = resumed(reader, singd(0.05, update_every=2, normalize_lr_cov=False))
+    *_, last = resumed(reader, singd(0.05, update_every=2, **options))
     np.testing.assert_allclose(last.model_params["kernel"], KERNEL, atol=1e-5)
-
-
-def test_a_run_resumes_with_the_script_that_wrote_it(tmp_path):
-    reader = CheckpointFileReader(copied("singd", tmp_path), MODEL.init)
-    *_, last = resumed(reader, singd(0.05, update_every=2))
-    # One refresh is left, and the bound changes the factors by less than `lr_cov` in it.
-    np.testing.assert_allclose(last.model_params["kernel"], KERNEL, atol=5e-3)
 
 
 def test_auto_singd_goes_on_with_adams_moments_and_new_factors(tmp_path):

@@ -23,7 +23,7 @@ from flax_extra.optimizer._singd._structures import Diagonal, Matrix, Structure
 
 T = TypeVar("T")
 Structures = tuple[Structure, Structure]
-Normalization: TypeAlias = bool | Literal["spectral"]
+Normalization: TypeAlias = bool | Literal["auto", "spectral"]
 
 # A refresh holds about this many arrays of a factor's size at once.
 _WORKING_COPIES = 6
@@ -232,7 +232,7 @@ def _advanced(
     momentum: Matrix, own: _Side, rates: Rates, gain: ArrayLike, damping: ArrayLike
 ) -> Matrix:
     alpha1 = rates.alpha1
-    share = (1 - alpha1) / 2 if rates.normalize_lr_cov else 0.5
+    share = (1 - alpha1) / 2 if rates.normalize_lr_cov in (True, "spectral") else 0.5
 
     def advance(
         old: jax.Array, curvature: jax.Array, square: jax.Array, identity: jax.Array
@@ -245,7 +245,7 @@ def _advanced(
 
 def _moved(factor: Matrix, momentum: Matrix, own: _Side, rates: Rates) -> Matrix:
     lr_cov = rates.lr_cov
-    if rates.normalize_lr_cov == "spectral":
+    if rates.normalize_lr_cov in ("auto", "spectral"):
         lr_cov = lr_cov / jnp.maximum(1, spectral_norm(own.structure, momentum, own.dim))
     elif rates.normalize_lr_cov:
         lr_cov = lr_cov / largest_entry(momentum, at_least=1)

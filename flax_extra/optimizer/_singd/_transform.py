@@ -87,7 +87,7 @@ def singd(
     kfac_approx: KFACApprox = "expand",
     loss_average: LossAverage = "auto",
     kfac_like: bool = False,
-    normalize_lr_cov: _factors.Normalization = "spectral",
+    normalize_lr_cov: _factors.Normalization = "auto",
     preconditioner_dtype: DTypeLike | None = None,
     kernel_axes: Mapping[str, tuple[int, int]] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -148,7 +148,7 @@ def scale_by_singd(
     kfac_approx: KFACApprox = "expand",
     loss_average: LossAverage = "auto",
     kfac_like: bool = False,
-    normalize_lr_cov: _factors.Normalization = "spectral",
+    normalize_lr_cov: _factors.Normalization = "auto",
     preconditioner_dtype: DTypeLike | None = None,
     kernel_axes: Mapping[str, tuple[int, int]] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -171,9 +171,10 @@ def scale_by_singd(
             your own it is `"batch"`, unless `value_and_grad` gets `reduction="sum"`.
         kfac_like: Learn each factor on its own and without momentum, as KFAC would.
         normalize_lr_cov: Limit each step of a factor, which allows a larger `lr_cov`.
-            `"spectral"` limits its spectral norm, so that with `lr_cov` below 1 no step
-            overshoots. `True` limits its largest entry, as the authors' package can, and `False`
-            is the paper's step.
+            `"auto"` is the paper's step with a limit on its spectral norm, so that with `lr_cov`
+            below 1 no step overshoots. `False` has no limit. `True` scales the step by
+            `1 - alpha1` and limits its largest entry, as the authors' package can, and
+            `"spectral"` does that with the spectral norm.
         preconditioner_dtype: The type that the factors are stored in. By default it is the
             kernel's, and float32 at least.
         kernel_axes: By a kernel's path, how many of its leading axes are stacked layers, and how
@@ -181,7 +182,7 @@ def scale_by_singd(
     """
     if update_every is None:
         checks.whole_number("update_every", update_every)
-    checks.one_of("normalize_lr_cov", normalize_lr_cov, (False, True, "spectral"))
+    checks.one_of("normalize_lr_cov", normalize_lr_cov, ("auto", False, True, "spectral"))
     _ranges.non_negative("damping", damping)
     _ranges.fraction("alpha1", alpha1)
     _ranges.rate("lr_cov", lr_cov)
