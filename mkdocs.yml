@@ -29,7 +29,9 @@ nav:
       - combinators.md
   - Scale up:
       - memory.md
+      - accumulation.md
       - devices.md
+      - processes.md
       - precision.md
       - singd.md
   - Experiment:
@@ -65,6 +67,9 @@ nav:
       - reference/data.md
       - reference/experiments.md
       - reference/types.md
+      - storage.md
+      - data-position.md
+      - log-files.md
       - checkpoint-format.md
   - About:
       - performance.md
