@@ -76,6 +76,8 @@ def whole_batches(setup, n_rows):
     def loss_fn(params, batch):
         return loss(TAGGER.apply({"params": params}, batch[0]), batch[1])
 
+    if setup == "singd":  # A task reads from the loss what a plain loop must be told.
+        optimizer = singd(0.3, loss_average="batch+sequence", **FAST)
     expected = train(optax.with_extra_args_support(optimizer), loss_fn, params, batches)
     return {"params": params}, batches, expected
 
