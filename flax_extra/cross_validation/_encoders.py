@@ -110,7 +110,8 @@ class EncodedFrame:
         starts = np.cumsum(widths) - widths
         is_hot = np.array([isinstance(encoder, _OneHot) for encoder in encoders])
         self._width = int(widths.sum())
-        self._scaled_at, self._hot_at = starts[~is_hot], starts[is_hot]
+        self._scaled_at = starts[~is_hot]
+        self._hot_at = starts[is_hot]
         self._scaled = np.empty((len(frame), len(self._scaled_at)), np.float32)
         self._slots = np.empty((len(frame), len(self._hot_at)), np.int16)
         columns = columns_of(frame)

@@ -3,11 +3,12 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
+from numpy.typing import NDArray
 
 from flax_extra._internal.checks import whole_number
 from flax_extra.model._format import Format, JsonObject
@@ -36,6 +37,7 @@ class Provenance:
         tokenizer_files: The content of each, so that an export does not need the source.
         hub_name: The model's name on the hub. A folder's path is not kept.
         revision: The one that was asked for.
+        samples: A few values of each array of the base, by which to tell that it has been trained.
     """
 
     config: JsonObject
@@ -43,6 +45,7 @@ class Provenance:
     tokenizer_files: Mapping[str, bytes]
     hub_name: str | None
     revision: str | None
+    samples: dict[str, NDArray[Any]] = field(default_factory=dict)
 
     def arguments(self, format: Format) -> JsonObject:
         """The model's arguments. Where the files disagree on a token, generation's counts."""

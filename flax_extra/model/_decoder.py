@@ -62,8 +62,8 @@ class Decoder(nn.Module, abc.ABC):
 
         Args:
             input_ids: Integer tokens `[batch, length]`. The other arguments have this shape too.
-            position_ids: By default they count from each document's first token. Given alone,
-                each 0 among them begins a new document.
+            position_ids: By default they count from each document's first token. With no
+                `segment_ids`, each 0 among them begins a new document.
             segment_ids: A number for each document of a row. A document sees only itself.
             attention_mask: 0 for padding, on either side, which no other token sees.
         """
@@ -73,10 +73,11 @@ class Decoder(nn.Module, abc.ABC):
         positions = _beside(tokens, "position_ids", position_ids)
         segments = _beside(tokens, "segment_ids", segment_ids)
         mask = _beside(tokens, "attention_mask", attention_mask)
+        if segments is None and positions is not None:
+            is_first = positions == 0 if mask is None else (positions == 0) & (mask != 0)
+            segments = jnp.cumsum(is_first, axis=1)
         if mask is not None:
             segments = mask != 0 if segments is None else jnp.where(mask, segments.astype(int), -1)
-        elif segments is None and positions is not None:
-            segments = jnp.cumsum(positions == 0, axis=1)
         if positions is None:
             positions = _positions(tokens, segments)
         return self._forward(tokens, positions, Span(0, segments), None)[0]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 from jax.typing import DTypeLike
+from numpy.typing import NDArray
 
 from flax_extra._internal.checks import floating_dtype
 from flax_extra._internal.files import local_folder, write_whole
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 _ADAPTER_CONFIG_FILE = "adapter_config.json"
 _ADAPTER_FILE = "adapter_model.safetensors"
+_N_SAMPLED = 256
 
 
 def export_merged(
@@ -51,6 +53,7 @@ def export_adapter(model: "Decoder", folder: str | os.PathLike[str], variables: 
         )
     path = _folder_without(CONFIG_FILE, folder)
     params = _fitting(model, variables)
+    _check_base_is_unchanged(model, params)
     adapters = _by_layer(model, {name: x for name, x in params.items() if "lora_" in name})
     tensors = {}
     modules = set()
@@ -77,6 +80,22 @@ def export_adapter(model: "Decoder", folder: str | os.PathLike[str], variables: 
     }
     save_weights(path / _ADAPTER_FILE, tensors)
     on_first(lambda: _write(path, model, {_ADAPTER_CONFIG_FILE: as_json(config)}))
+
+
+def sample_of(array: NDArray[Any]) -> NDArray[Any]:
+    """Returns a copy of a few values from all over an array."""
+    return array.flat[:: 1 + array.size // _N_SAMPLED]
+
+
+def _check_base_is_unchanged(model: "Decoder", params: Mapping[str, jax.Array]) -> None:
+    samples = {} if model.source is None else model.source.samples
+    for path in sorted(samples.keys() & params.keys()):
+        found = sample_of(to_host(params[path]))
+        if not np.array_equal(samples[path].astype(found.dtype), found):
+            raise ValueError(
+                f"{path} differs from the pretrained model's, and an adapter holds no change to "
+                'its base: train with trainable="*lora_*", or write all the weights with export'
+            )
 
 
 def _folder_without(file: str, folder: str | os.PathLike[str]) -> Path:

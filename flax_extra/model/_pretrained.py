@@ -14,6 +14,7 @@ from flax_extra._internal.hub import ModelFiles
 from flax_extra._internal.trees import by_name, with_leaves
 from flax_extra.model._config import CONFIG_FILE, GENERATION_FILE, Provenance, read_config
 from flax_extra.model._decoder import Decoder, check_adapters
+from flax_extra.model._export import sample_of
 from flax_extra.model._format import HEAD, STACK, layer_paths
 from flax_extra.model._gpt2 import GPT2
 from flax_extra.model._llama import Llama
@@ -120,6 +121,8 @@ def _variables(model: Decoder, files: ModelFiles, placement: Placement | None) -
         shardings = by_name(placement.variable_shardings({"params": shapes}, {}, {})["params"])
     arrays = {}
     for path, array in _arrays(model, by_name(shapes), tensors):
+        if model.source is not None and "lora_" not in path:
+            model.source.samples[path] = sample_of(array)
         arrays[path] = array if placement is None else placement.put(array, shardings[path])
     return {"params": with_leaves(shapes, arrays)}
 

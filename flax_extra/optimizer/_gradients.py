@@ -204,7 +204,8 @@ def _differentiate(
     counted: Sequence[str],
 ) -> tuple[Result, Params, Curvature | None]:
     vary = functools.partial(_varying, axis_name=axis_name)
-    params, scale = vary(params), current_scale(opt_state)
+    params = vary(params)
+    scale = current_scale(opt_state)
     if groups := _singd_states(opt_state):
         return Backward(run, params, groups, scale, vary, counted=counted).run(pool)
 

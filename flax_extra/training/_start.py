@@ -46,7 +46,9 @@ class Source(NamedTuple):
     def is_old_run(self) -> bool:
         """Whether an earlier release began the run. Those did not count its examples."""
         checkpoint = self.checkpoint
-        return checkpoint is not None and checkpoint.step > 0 and checkpoint.n_examples is None
+        if checkpoint is None or not checkpoint.run_id:  # One that was built by hand has no run.
+            return False
+        return checkpoint.step > 0 and checkpoint.n_examples is None
 
     def sharing(self, arrays: RunArrays) -> "Source":
         """Returns this source with the loop's frozen arrays, so that keeping it costs no copy."""

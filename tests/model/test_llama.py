@@ -44,7 +44,8 @@ def test_a_packed_or_padded_document_gives_the_logits_that_it_gives_alone(model)
     alone = [apply(variables, part) for part in np.split(TOKENS, 2, axis=1)]
     positions = np.tile(np.arange(4), (2, 2))
     segments = np.repeat([[1, 2]], 4, axis=1)
-    for given in [(positions, segments), (None, segments), (positions,)]:
+    ones = np.ones_like(TOKENS)
+    for given in [(positions, segments), (None, segments), (positions,), (positions, None, ones)]:
         assert_close(apply(variables, TOKENS, *given), np.concatenate(alone, axis=1))
 
     mask = np.repeat([[1, 0], [0, 1]], 4, axis=1)

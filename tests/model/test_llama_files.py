@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from flax_extra.model import load_pretrained
+from flax_extra.precision import cast
 from tests.model.compare import random_variables
 from tests.model.test_llama import MODEL, TOKENS
 from tests.model.test_pretrained import edit_json, edit_tensors
@@ -59,6 +60,15 @@ def test_a_damaged_config_or_an_integer_tensor_is_refused(folder):
     os.truncate(folder / "config.json", 2**27)
     with pytest.raises(ValueError, match="too large for a config"):
         load_pretrained(folder)
+
+
+def test_an_adapter_is_refused_over_a_base_that_has_trained(folder, tmp_path):
+    model, variables = load_pretrained(folder, lora_rank=1)
+    model.export_adapter(tmp_path / "cast", cast(variables, "bfloat16"))
+    trained = jax.tree.map(lambda leaf: leaf + 1e-4, variables)
+    with pytest.raises(ValueError, match="differs from the pretrained model's"):
+        model.export_adapter(tmp_path / "trained", trained)
+    assert not (tmp_path / "trained").exists()
 
 
 def test_exports_keep_the_sources_config_and_tokenizer_but_none_of_its_code(folder, tmp_path):

@@ -7,7 +7,6 @@ import pytest
 from flax_extra.data import chat_examples, pack
 from flax_extra.metrics import next_token_loss
 from flax_extra.model import load_pretrained
-from tests.cli.test_demo_chats import chat
 from tests.model.test_pretrained import downloads
 
 transformers = pytest.importorskip("transformers")
@@ -15,7 +14,13 @@ transformers = pytest.importorskip("transformers")
 pytestmark = [pytest.mark.slow, downloads]
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHATS = [chat("What is the capital of France?", "Paris."), chat("Add 2 and 3.", "The sum is 5.")]
+CHATS = [
+    [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    for question, answer in [
+        ("What is the capital of France?", "Paris."),
+        ("Add 2 and 3.", "The sum is 5."),
+    ]
+]
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +43,8 @@ def test_the_losses_alone_and_packed(tokenizer):
 
 def test_the_greedy_text_for_prompts_of_unequal_length(tokenizer):
     pytest.importorskip("torch")
-    questions = [CHATS[0][:1], chat("Why is the sky blue on a clear day in summer?", "")[:1]]
+    sky = "Why is the sky blue on a clear day in summer?"
+    questions = [CHATS[0][:1], [{"role": "user", "content": sky}]]
     prompts = tokenizer.apply_chat_template(
         questions, add_generation_prompt=True, padding=True, return_tensors="pt"
     )

@@ -25,9 +25,11 @@ from flax_extra.optimizer._singd._spectral import spectral_norm
 from flax_extra.optimizer._singd._structures import Matrix, Structure
 
 # A reading is likely if its factors are this small, or at most this multiple of the array,
-_SMALL, _PROPORTION = 2**16, 4
+_SMALL = 2**16
+_PROPORTION = 4
 # or if it is a stack of at most this many matrices, or a convolution with at most this window.
-_LARGEST_STACK, _LARGEST_WINDOW = 128, 11
+_LARGEST_STACK = 128
+_LARGEST_WINDOW = 11
 
 
 class Room(NamedTuple):

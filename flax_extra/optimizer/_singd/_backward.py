@@ -67,7 +67,8 @@ class Backward:
         self._is_scaled = scale is not None
         self._scale = 1.0 if scale is None else scale
         self._owners = {name: group for group in groups for name in group.factors}
-        leaves, structure = leaves_by_name(params), jax.tree.structure(params)
+        leaves = leaves_by_name(params)
+        structure = jax.tree.structure(params)
         _check_params(groups, leaves)
         self._jaxpr, self._rebuild = _jaxpr.trace(
             lambda *flat: run(jax.tree.unflatten(structure, flat)), *leaves.values()
@@ -162,7 +163,8 @@ class Backward:
     def _is_measured(self, use: Use) -> bool:
         """`auto_singd` gives AdamW a layer for whose factors it kept too little room."""
         group = self._owners[use.layer.name]
-        stored, plan = group.factors[use.layer.name], group.plan
+        stored = group.factors[use.layer.name]
+        plan = group.plan
         return not plan.is_scale_free or _auto_factors.fits(
             stored, use.layer, use.layout, plan.structures
         )

@@ -35,12 +35,14 @@ def find_layers(leaves: Mapping[str, jax.Array]) -> list[Layer]:
     """The layers among the leaves, which are known by Flax's names for their parameters."""
     layers = []
     for name, leaf in leaves.items():
-        role, shape = name.rpartition("/")[2], jnp.shape(leaf)
+        role = name.rpartition("/")[2]
+        shape = jnp.shape(leaf)
         if role not in ("kernel", "embedding") or len(shape) < 2 or 0 in shape:
             continue
         if not jnp.issubdtype(leaf.dtype, jnp.floating):
             continue
-        layer, bias = Layer(name, shape), name.removesuffix(role) + "bias"
+        layer = Layer(name, shape)
+        bias = name.removesuffix(role) + "bias"
         if role == "kernel" and bias in leaves:
             with_bias = Layer(name, shape, bias, jnp.shape(leaves[bias]))
             layer = with_bias if possible_layouts(with_bias) else layer
@@ -54,7 +56,8 @@ def is_named_convolution(layer: Layer) -> bool:
 
 def looks_like_convolution(layer: Layer) -> bool:
     """A guess from the shapes and, where they leave it open, from the name of the module."""
-    rank, module = len(layer.shape), _module_name(layer)
+    rank = len(layer.shape)
+    module = _module_name(layer)
     if rank < 3 or layer.is_embedding:
         return False
     if is_named_convolution(layer):

@@ -8,7 +8,8 @@ import numpy as np
 
 from flax_extra.optimizer._singd._structures import Diagonal, Matrix, Structure
 
-_N_VECTORS, _N_ROUNDS = 4, 8
+_N_VECTORS = 4
+_N_ROUNDS = 8
 # Power iteration approaches the norm from below.
 _MARGIN = 1.1
 

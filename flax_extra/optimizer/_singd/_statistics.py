@@ -50,7 +50,8 @@ def probe(state: SINGDState, use: Use, scale: ArrayLike, *, shared: bool) -> tap
     def summarise(context: _Operands, recording: taps.Recording) -> LayerCurvature:
         return _summarise(plan, use._replace(loops=()), context, recording)
 
-    plan, context = state.plan, _context(state, use, scale)
+    plan = state.plan
+    context = _context(state, use, scale)
     shapes = jax.eval_shape(lambda: _summarise(plan, use, context, taps.blank(use)))
     scales = jnp.broadcast_to(scale, [loop.length for loop in use.loops])
     return taps.Probe(use, summarise, zeros(shapes), _Operands(context.factors, scales))
@@ -147,13 +148,15 @@ def _of_indices(
     structure: Structure, factor: Matrix, use: Use, recording: taps.Recording, pooled: bool
 ) -> Matrix:
     """The statistic of one-hot inputs, without making them."""
-    indices, live = recording.inputs.astype(jnp.int32), recording.live
+    indices = recording.inputs.astype(jnp.int32)
+    live = recording.live
     n_entries = use.layer.shape[-2]
     counts = jnp.zeros(n_entries + bool(use.layer.bias), live.dtype)
     if not (pooled or use.layer.bias):
         return structure.weighted_gram(factor, counts.at[indices].add(live))
     if not pooled:
-        indices, live = indices.reshape(1, -1, 1, 1), live.reshape(1, -1, 1, 1)
+        indices = indices.reshape(1, -1, 1, 1)
+        live = live.reshape(1, -1, 1, 1)
     sums = jax.vmap(lambda at, ran: counts.at[at].add(ran), 1)(indices, live)
     if use.layer.bias:
         sums = sums.at[:, -1].set(live.sum((0, 2, 3)))

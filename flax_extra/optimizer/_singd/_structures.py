@@ -217,7 +217,8 @@ class Hierarchical(Structure):
         if not transpose:
             return jnp.add(rows * diagonal, self._border(rows) @ border)
         start, stop = self._span(len(diagonal))
-        ends, middle = rows @ border.T, (rows * diagonal)[:, start:stop]
+        ends = rows @ border.T
+        middle = (rows * diagonal)[:, start:stop]
         return jnp.concatenate([ends[:, :start], middle, ends[:, start:]], axis=1)
 
     def gram(self, rows: jax.Array) -> Matrix:

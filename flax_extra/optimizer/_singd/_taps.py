@@ -167,14 +167,16 @@ def _own_columns(use: Use, grads: jax.Array) -> jax.Array:
 
 def _grouped(array: jax.Array, n_stacked: int, n_features: int) -> jax.Array:
     """Reshapes to `[*stacked layers, examples, positions, features]`."""
-    stack, rows = array.shape[:n_stacked], array.shape[n_stacked:-n_features] or (1,)
+    stack = array.shape[:n_stacked]
+    rows = array.shape[n_stacked:-n_features] or (1,)
     return array.reshape(*stack, rows[0], math.prod(rows[1:]), math.prod(array.shape[-n_features:]))
 
 
 def _of_product(use: Use, recording: Recording) -> tuple[jax.Array, jax.Array]:
     # Name each axis: a kernel's by its number, and an axis of rows by a number after those.
     contracted, paired = use.eqn.params["dimension_numbers"]
-    kernel, data = use.operand, 1 - use.operand
+    kernel = use.operand
+    data = 1 - use.operand
     shared = zip(contracted[data] + paired[data], contracted[kernel] + paired[kernel], strict=True)
     named = {data_axis: use.axes[kernel_axis] for data_axis, kernel_axis in shared}
     rank = len(use.layer.shape)

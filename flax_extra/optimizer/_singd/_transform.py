@@ -250,7 +250,8 @@ def initial_state(
     dtype: DTypeLike | None,
     allocate: Callable[..., PyTree],
 ) -> SINGDState:
-    layouts, factors = _declared_layouts(kernel_axes or {}, layers), {}
+    layouts = _declared_layouts(kernel_axes or {}, layers)
+    factors = {}
     for layer in layers:
         own = jnp.result_type(leaves[layer.name], jnp.float32) if dtype is None else dtype
         factors[layer.name] = allocate(layer, layouts.get(layer.name), plan.structures, own)
@@ -263,7 +264,8 @@ def initial_state(
 def _declared_layouts(
     kernel_axes: Mapping[str, tuple[int, int]], layers: Sequence[Layer]
 ) -> dict[str, KernelLayout]:
-    by_name, layouts = {layer.name: layer for layer in layers}, {}
+    by_name = {layer.name: layer for layer in layers}
+    layouts = {}
     for name, axes in kernel_axes.items():
         checks.one_of("kernel in kernel_axes", name, by_name)
         allowed = [layout[:2] for layout in possible_layouts(by_name[name])]
@@ -309,7 +311,8 @@ def _refreshed(
         stored = dict(state.factors)
         for layer, statistics in seen.items():
             layout = statistics.layout
-            old, dims = load_factors(state, layer, layout), layout.sizes(layer)[1:]
+            old = load_factors(state, layer, layout)
+            dims = layout.sizes(layer)[1:]
             step = functools.partial(_factors.refresh, state.plan.structures, dims, rates)
             new = _factors.over_stack(step, layout.n_stacked)(old, statistics)
             stored[layer.name] = _factors.store(new, like=stored[layer.name])
@@ -329,7 +332,8 @@ def preconditioned(
 
     That also gets the layer's part of each of `others`, which are shaped like `grads`.
     """
-    one_layer, found = functools.partial(precondition, state.plan.structures), {}
+    one_layer = functools.partial(precondition, state.plan.structures)
+    found = {}
     for layer, statistics in seen.items():
         layout = statistics.layout
         factors = load_factors(state, layer, layout)

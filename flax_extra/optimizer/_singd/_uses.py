@@ -99,7 +99,8 @@ def as_use(contact: Contact, layer: Layer) -> Use | None:
 
 def _layout(eqn: JaxprEqn, operand: int, axes: tuple[int, ...]) -> KernelLayout | None:
     """What a product or look-up does with a kernel's axes, if it is something a layer does."""
-    numbers, first = eqn.params["dimension_numbers"], min(axes)
+    numbers = eqn.params["dimension_numbers"]
+    first = min(axes)
     if eqn.primitive.name == "dot_general":
         inputs, stacked = (sorted(axes[axis] for axis in group[operand]) for group in numbers)
         if not inputs or inputs[-1] - inputs[0] >= len(inputs):
