@@ -48,6 +48,7 @@ class Learner(Recipe):
 
         Examples:
             >>> import flax.linen as nn
+            >>> import optax
             >>> learner = Learner(nn.Dense(2), optax.sgd(1.0))
             >>> fitted = learner.fit([[-2.0], [-1.0], [1.0], [2.0]], ["no", "no", "yes", "yes"])
             >>> fitted.predict([[3.0], [-3.0]]).tolist()
