@@ -8,9 +8,9 @@ gradient. Nothing is run.
 
 import jax
 import numpy as np
-from benchmarks.step_memory import Transformer
 
 from benchmarks.machine import describe_machine
+from benchmarks.step_memory import Transformer
 from flax_extra.model import GPT2
 from flax_extra.precision import Policy
 

@@ -24,8 +24,8 @@ from flax_extra.optimizer._singd._curvature import weigh as weigh
 from flax_extra.optimizer._singd._layers import label_by_layer
 from flax_extra.optimizer._singd._structures import Structure
 from flax_extra.optimizer._singd._transform import SINGDState, scale_by_singd, singd
+from flax_extra.optimizer._singd._upgrade import as_current as as_current
 from flax_extra.optimizer._singd._upgrade import as_stored as as_stored
-from flax_extra.optimizer._singd._upgrade import upgraded as upgraded
 
 __all__ = [
     "LossScaleState",

@@ -14,7 +14,7 @@ from flax_extra._internal import eval_weights
 from flax_extra._internal.eval_weights import STATISTICS, statistics_of_average, with_statistics
 from flax_extra._internal.trees import by_name
 from flax_extra.checkpoint import conform
-from flax_extra.optimizer import as_stored, upgraded
+from flax_extra.optimizer import as_current, as_stored
 from flax_extra.sharding import Placement
 from flax_extra.state import Checkpoint, TrainState
 from flax_extra.step import Frozen
@@ -86,7 +86,7 @@ class Template(NamedTuple):
 
     def _optimizer_state_for(self, checkpoint: Checkpoint) -> PyTree:
         """Returns the optimizer's state, in which the weights to evaluate follow any edit."""
-        state = upgraded(checkpoint.optimizer_state, self.shapes.state.optimizer_state)
+        state = as_current(checkpoint.optimizer_state, self.shapes.state.optimizer_state)
         if not eval_weights.has_eval_weights(state):
             return state
         params = checkpoint.trainable_params

@@ -115,7 +115,7 @@ def auto_singd(
     plan = plan._replace(is_scale_free=True)
     dtype = _transform.storage_dtype(preconditioner_dtype)
     has_momenta = not isinstance(alpha1, int | float) or alpha1 > 0
-    allocate = functools.partial(_auto_factors.allocate, has_momenta=has_momenta)
+    allocate = functools.partial(_auto_factors.make_room, has_momenta=has_momenta)
     print_once = functools.cache(print)  # A loop may trace its step several times.
 
     def init(params: optax.Params) -> AutoSINGDState:
@@ -128,7 +128,7 @@ def auto_singd(
     def advance(state: SINGDState, seen: _transform.Seen) -> SINGDState:
         rate = _phase(state.count)[1] if lr_cov is None else lr_cov
         rate = rate(state.count) if callable(rate) else rate
-        rates = _auto_factors.Rates(damping, alpha1, rate)
+        rates = _auto_factors.AutoRates(damping, alpha1, rate)
         factors = _factors.when(
             state.is_refreshing,
             lambda: _auto_factors.refreshed(state.factors, seen, pair, state.count, rates),
@@ -168,7 +168,7 @@ def auto_singd(
 
         steps = {name: means[name] / (jnp.sqrt(squares[name]) + EPSILON) for name in means}
         one_layer = functools.partial(layer_step, momentum)
-        steps |= _transform.preconditioned(ahead, singd, seen, one_layer, means, squares)
+        steps |= _transform.by_layer(ahead, singd, seen, one_layer, means, squares)
         for name in _decaying(weights, seen):
             steps[name] += weight_decay * weights[name]
         updates = jax.tree.unflatten(jax.tree.structure(updates), list(steps.values()))

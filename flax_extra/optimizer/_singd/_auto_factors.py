@@ -39,7 +39,7 @@ class Room(NamedTuple):
     momenta: jax.Array | None
 
 
-def allocate(
+def make_room(
     array: Layer,
     declared: KernelLayout | None,
     structures: Structures,
@@ -88,11 +88,11 @@ def _size(structure: Structure, dim: int) -> int:
 
 
 def fits(room: Room, layer: Layer, layout: KernelLayout, structures: Structures) -> bool:
-    """Whether `allocate` kept room for this layer."""
+    """Whether `make_room` kept room for this layer."""
     return _n_entries(structures, *layout.sizes(layer)) <= room.factors.size
 
 
-def load(
+def read_room(
     room: Room, layer: Layer, layout: KernelLayout, structures: Structures, count: jax.Array
 ) -> Factors:
     """The layer's factors, in float32 at least. Before the first refresh they are the identity."""
@@ -114,7 +114,7 @@ def _written(flat: jax.Array, k: Matrix, c: Matrix) -> jax.Array:
     return jnp.pad(entries.astype(flat.dtype), (0, flat.size - entries.size))
 
 
-class Rates(NamedTuple):
+class AutoRates(NamedTuple):
     """The options that govern a refresh, with `lr_cov` at its value for this step."""
 
     damping: ArrayLike
@@ -137,14 +137,14 @@ def refreshed(
     seen: Mapping[Layer, LayerCurvature],
     structures: Structures,
     count: jax.Array,
-    rates: Rates,
+    rates: AutoRates,
 ) -> dict[str, Room]:
     """Moves the factors of the layers that were seen one step toward their curvature's root."""
     # Factors of one size take their step together, so that it is compiled once.
     groups: dict[tuple[Structure, int, object], dict[tuple[str, str], _Side]] = defaultdict(dict)
     for layer, found in seen.items():
         room = rooms[layer.name]
-        old = load(room, layer, found.layout, structures, count)
+        old = read_room(room, layer, found.layout, structures, count)
         stack, n_inputs, n_outputs = found.layout.sizes(layer)
         k = _Side(old.k, old.k_momentum, found.inputs, found.input_squares, found.n_rows)
         c = _Side(old.c, old.c_momentum, found.outputs, found.output_squares, found.n_rows)
@@ -178,7 +178,7 @@ def _listed(side: _Side, stack: Shape) -> _Side:
     return listed
 
 
-def _step(structure: Structure, dim: int, rates: Rates, side: _Side) -> _Side:
+def _step(structure: Structure, dim: int, rates: AutoRates, side: _Side) -> _Side:
     """The damping is relative to the curvature's mean eigenvalue, so no scale changes the step."""
     assert side.squares is not None
     dtype = jax.tree.leaves(side.factor)[0].dtype

@@ -131,7 +131,7 @@ class Backward:
         """Returns the loss function's flat outputs, the gradients, and what each tap gave."""
 
         def scaled(params: Params, dummies: PyTree) -> tuple[jax.Array, list[jax.Array]]:
-            outputs = taps.evaluate(self._jaxpr, jax.tree.leaves(params), probes, dummies)
+            outputs = taps.run_tapped(self._jaxpr, jax.tree.leaves(params), probes, dummies)
             loss = self._rebuild(outputs).loss
             return loss * self._scale if self._is_scaled else loss, outputs
 
@@ -155,7 +155,7 @@ class Backward:
         for group in groups:
             for name in group.factors:
                 if uses := [use for use in self._uses if use.layer.name == name]:
-                    curvature[name] = _statistics.measure(
+                    curvature[name] = _statistics.of_layer(
                         group, uses, tapped, self._scale, result.weight
                     )
         return pool(curvature, result) or {}

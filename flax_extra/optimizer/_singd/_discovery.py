@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 
-from flax_extra.optimizer._singd._flow import Contact, Flow, Origin
+from flax_extra.optimizer._singd._flow import Contact, Flow, ParamOrigin
 from flax_extra.optimizer._singd._kernels import Layer, Shape
 from flax_extra.optimizer._singd._uses import Use, as_use
 
@@ -65,7 +65,7 @@ def _order(contact: Contact, axes: tuple[int, ...]) -> tuple[int, ...]:
     return (*scanned, *sorted(paired + shared), *inputs, *outputs)
 
 
-def _are_aligned(kernel: Origin, addend: Origin) -> bool:
+def _are_aligned(kernel: ParamOrigin, addend: ParamOrigin) -> bool:
     """Whether both are at the same place among joined gates, and in the same scans over layers."""
     ranges = [origin.columns and origin.columns[1:] for origin in (kernel, addend)]
     return ranges[0] == ranges[1] and kernel.sliced_by == addend.sliced_by

@@ -22,7 +22,7 @@ _KEEPS_VALUE = frozenset(
 _REARRANGES = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
 
 
-class Columns(NamedTuple):
+class Stretch(NamedTuple):
     """An array's part of several that were joined along its `axis`."""
 
     axis: int
@@ -30,7 +30,7 @@ class Columns(NamedTuple):
     stop: int
 
 
-class Origin(NamedTuple):
+class ParamOrigin(NamedTuple):
     """Says that a value holds a parameter.
 
     Attributes:
@@ -44,15 +44,15 @@ class Origin(NamedTuple):
 
     name: str
     axes: tuple[int, ...] | None
-    columns: Columns | None = None
+    columns: Stretch | None = None
     sliced_by: tuple[int, ...] = ()
     is_altered: bool = False
 
-    def altered(self) -> "Origin":
-        return Origin(self.name, None, is_altered=True)
+    def altered(self) -> "ParamOrigin":
+        return ParamOrigin(self.name, None, is_altered=True)
 
 
-_Origins = tuple[Origin, ...]
+_Origins = tuple[ParamOrigin, ...]
 
 
 class Scope(NamedTuple):
@@ -82,7 +82,7 @@ class Contact(NamedTuple):
     `facing` names the parameters that are the other operand, as they are stored or transposed.
     """
 
-    origin: Origin
+    origin: ParamOrigin
     eqn: JaxprEqn
     operand: int
     scope: Scope
@@ -92,8 +92,8 @@ class Contact(NamedTuple):
 class _Held(NamedTuple):
     """The parameters in a value, and the kernels whose products it is a sum of."""
 
-    origins: tuple[Origin, ...] = ()
-    products: tuple[Origin, ...] = ()
+    origins: tuple[ParamOrigin, ...] = ()
+    products: tuple[ParamOrigin, ...] = ()
 
 
 @dataclass
@@ -107,7 +107,7 @@ class Flow:
     """
 
     contacts: list[Contact] = field(default_factory=list)
-    addends: list[tuple[Origin, Origin]] = field(default_factory=list)
+    addends: list[tuple[ParamOrigin, ParamOrigin]] = field(default_factory=list)
     hidden: set[str] = field(default_factory=set)
 
     def walk(self, jaxpr: ClosedJaxpr, given: Sequence[_Held], scope: Scope) -> list[_Held]:
@@ -169,7 +169,7 @@ class Flow:
 
 def follow(jaxpr: ClosedJaxpr, ranks: Mapping[str, int]) -> Flow:
     """Follows a jaxpr's arguments, which are parameters of these names and ranks."""
-    origins = [Origin(name, tuple(range(rank))) for name, rank in ranks.items()]
+    origins = [ParamOrigin(name, tuple(range(rank))) for name, rank in ranks.items()]
     flow = Flow()
     flow.walk(jaxpr, [_Held((origin,)) for origin in origins], Scope())
     return flow
@@ -179,7 +179,7 @@ def _entering_scan(eqn: JaxprEqn, operands: list[_Origins], depth: int) -> list[
     n_constants, n_carried = _jaxpr.scan_counts(eqn)
     body = _jaxpr.opened(_jaxpr.bodies(eqn)[0])
 
-    def inside(position: int, origin: Origin) -> Origin:
+    def inside(position: int, origin: ParamOrigin) -> ParamOrigin:
         if position < n_constants:
             return origin
         if position < n_constants + n_carried:
@@ -232,7 +232,7 @@ def _joined(eqn: JaxprEqn, operands: list[_Origins]) -> _Origins:
                 joined.append(origin.altered())
                 continue
             axis, start, stop = origin.columns or (origin.axes[dimension], 0, width)
-            moved = origin._replace(columns=Columns(axis, offset + start, offset + stop))
+            moved = origin._replace(columns=Stretch(axis, offset + start, offset + stop))
             joined.append(moved if axis == origin.axes[dimension] else origin.altered())
         offset += width
     return tuple(joined)

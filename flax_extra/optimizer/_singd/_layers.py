@@ -14,7 +14,7 @@ _ATTENTION_NAMES = ("query", "key", "value", "out")
 _DENSE_WORDS = ("dense", "linear", "einsum")
 
 
-def path_name(path: KeyPath) -> str:
+def _unboxed_name(path: KeyPath) -> str:
     """A leaf's path as `Dense_0/kernel`, without the box that Flax may have put around it."""
     if path and getattr(path[-1], "name", None) in ("value", "raw_value"):
         path = path[:-1]
@@ -25,7 +25,7 @@ def leaves_by_name(tree: PyTree) -> dict[str, jax.Array]:
     """The leaves of a tree, in order, by their paths."""
     leaves: dict[str, jax.Array] = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
-        if (name := path_name(path)) in leaves:
+        if (name := _unboxed_name(path)) in leaves:
             raise ValueError(f"two parameters have the path {name}: rename the one with a slash")
         leaves[name] = leaf
     return leaves
@@ -88,4 +88,4 @@ def label_by_layer(params: Params) -> PyTree:
     for layer in find_layers(leaves_by_name(params)):
         label = "conv" if looks_like_convolution(layer) else "dense"
         labels[layer.name] = labels[layer.bias] = "embed" if layer.is_embedding else label
-    return jax.tree.map_with_path(lambda path, _: labels.get(path_name(path), "other"), params)
+    return jax.tree.map_with_path(lambda path, _: labels.get(_unboxed_name(path), "other"), params)

@@ -57,7 +57,7 @@ def probe(state: SINGDState, use: Use, scale: ArrayLike, *, shared: bool) -> tap
     return taps.Probe(use, summarise, zeros(shapes), _Operands(context.factors, scales))
 
 
-def measure(
+def of_layer(
     state: SINGDState,
     uses: Sequence[Use],
     tapped: Mapping[Site, taps.Recording | LayerCurvature],

@@ -66,7 +66,7 @@ def recorder(use: Use) -> Probe:
     return Probe(use, lambda _, recording: recording, blank(use))
 
 
-def evaluate(
+def run_tapped(
     jaxpr: ClosedJaxpr,
     args: Sequence[jax.Array],
     probes: Mapping[_jaxpr.Site, Probe],

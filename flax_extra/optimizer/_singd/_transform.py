@@ -70,7 +70,7 @@ class SINGDState:
 
 
 def load_factors(state: SINGDState, layer: Layer, layout: KernelLayout) -> _factors.Factors:
-    load = _auto_factors.load if state.plan.is_scale_free else _factors.load
+    load = _auto_factors.read_room if state.plan.is_scale_free else _factors.load
     return load(state.factors[layer.name], layer, layout, state.plan.structures, state.count)
 
 
@@ -214,7 +214,7 @@ def scale_by_singd(
         count = optax.safe_increment(state.count)
         state = SINGDState(count, count % update_every == 0, factors, state.plan)
         grads = leaves_by_name(updates)
-        grads |= preconditioned(grads, state, seen, _factors.precondition)
+        grads |= by_layer(grads, state, seen, _factors.precondition)
         return jax.tree.unflatten(jax.tree.structure(updates), list(grads.values())), state
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -321,7 +321,7 @@ def _refreshed(
     return _factors.when(state.is_refreshing, refresh_all, lambda: state.factors)
 
 
-def preconditioned(
+def by_layer(
     grads: Mapping[str, jax.Array],
     state: SINGDState,
     seen: Seen,

@@ -26,7 +26,7 @@ def as_stored(shapes: optax.OptState, stored: optax.OptState) -> optax.OptState:
     return _paired(shapes, stored, earlier)
 
 
-def upgraded(stored: optax.OptState, shapes: optax.OptState) -> optax.OptState:
+def as_current(stored: optax.OptState, shapes: optax.OptState) -> optax.OptState:
     """Returns a state that fits `as_stored(shapes, stored)` in the form of `shapes`."""
 
     def current(found: AutoSINGDState, wanted: AutoSINGDState) -> AutoSINGDState:
