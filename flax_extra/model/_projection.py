@@ -78,7 +78,8 @@ def lora_scale(rank: int, alpha: float | None) -> float:
 def _dot(x: jax.Array, kernel: jax.Array, *_: object, **__: object) -> jax.Array:
     """Stands in for `lax.dot_general` in an `nn.Dense`."""
     n_inputs, n_outputs = kernel.shape
-    if on_cpu() and n_inputs < n_outputs:
+    # To flatten rows that the devices share unevenly, they would exchange activations.
+    if on_cpu() and n_inputs < n_outputs and len(x) % jax.device_count() == 0:
         return _widening_dot(x, kernel)
     return _plain_dot(x, kernel)
 
