@@ -42,6 +42,12 @@ def account_of(cause: Cause, phase: Phase) -> Iterator[str]:
     """Yields the line's text, what the operation did, and what may help."""
     if cause.argument is not None:
         yield f"{cause.argument} holds {cause.value} as {cause.dtype}, before the step begins."
+        if cause.value == "NaN" and cause.argument.partition("/")[0] == "targets":
+            yield (
+                "If NaN marks a missing target, replace it before any arithmetic, as with "
+                "jnp.nan_to_num(targets), and then mask the loss: a mask, a jnp.where or a "
+                "jnp.nanmean on the result alone does not protect the gradient."
+            )
         return
     frame = _sources.users_frame(cause.equations)
     if text := frame and linecache.getline(frame.code.co_filename, frame.line).strip():

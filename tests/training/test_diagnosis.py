@@ -132,6 +132,23 @@ def test_a_nan_input_is_named_with_its_rows(options):
     assert (diagnosis.phase, diagnosis.rows, diagnosis.where) == ("data", [2, 5], "inputs")
     assert repr(diagnosis) == "Diagnosis(step=3, phase='data', rows=[2, 5])"
     assert "inputs holds NaN" in str(diagnosis)
+    assert "missing target" not in str(diagnosis)
+
+
+def test_a_missing_target_that_is_masked_too_late_is_told_how_to_be_masked():
+    def late(outputs, targets):
+        return jnp.nanmean((outputs - targets) ** 2)
+
+    def early(outputs, targets):
+        return jnp.mean((outputs - jnp.nan_to_num(targets)) ** 2, where=~jnp.isnan(targets))
+
+    data = spoiled(np.nan, [7], side=1)
+    diagnosis = diagnose(make_loop(LINEAR, data, loss=late))
+    assert (diagnosis.step, diagnosis.phase, diagnosis.where) == (3, "data", "targets")
+    assert "jnp.nan_to_num(targets)" in diagnosis.explanation
+    *_, before, after = make_loop(LINEAR, data[:3], loss=early, n_steps_per_checkpoint=1)
+    x, y = data[2]
+    assert after.loss == pytest.approx(np.nanmean((LINEAR.apply(before.variables, x) - y) ** 2))
 
 
 def test_an_array_of_the_batch_is_named_by_its_path():
