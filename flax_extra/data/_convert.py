@@ -175,6 +175,12 @@ def _as_array(leaf: PyTree) -> PyTree:
         return leaf
     if isinstance(leaf, Mapping):  # One that JAX does not know, such as a tokenizer's output.
         return as_arrays(dict(leaf))
+    if isinstance(leaf, np.ma.MaskedArray) and leaf.dtype.names is None and leaf.mask.any():
+        raise ValueError(
+            f"found a masked array that hides {leaf.mask.sum()} of its {leaf.size} values, which "
+            "would be used as data, since JAX has no masks: pass array.filled(0), and "
+            "~np.ma.getmaskarray(array) as an array of its own"
+        )
     if is_table(leaf):
         return frame_values(leaf)
     if hasattr(leaf, "detach"):  # A torch tensor; NumPy cannot view its bfloat16.

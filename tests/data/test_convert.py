@@ -143,3 +143,21 @@ def test_ragged_examples_are_told_to_be_padded(ragged):
         as_batch((ragged, np.zeros(2)), 1)
     with pytest.raises(ValueError, match="ragged, so pad"):
         as_batch(next(iter(ArrayData(ragged, np.zeros(2), 2))), 1)
+
+
+def test_a_masked_array_does_not_lose_its_mask_in_silence():
+    y = np.ma.masked_equal([[1.0, -999.0], [3.0, 4.0]], -999)
+    message = r"masked array that hides 1 of its 4 values.*filled\(0\)"
+    for raw in (X, y), ({"series": y}, ()), (X, unsplit(y)):
+        with pytest.raises(ValueError, match=message):
+            as_batch(raw, 1)
+        with pytest.raises(ValueError, match=message):
+            ArrayData(*raw, 2)
+    values, mask = as_batch((X, (y.filled(0), ~np.ma.getmaskarray(y))), 1).targets
+    assert (values.tolist(), mask.tolist()) == ([[1, 0], [3, 4]], [[True, False], [True, True]])
+
+
+@pytest.mark.parametrize("mask", [np.ma.nomask, False])
+def test_a_masked_array_that_hides_nothing_is_an_array(mask):
+    (targets,) = as_batch((X, np.ma.array([1.0, 2.0], mask=mask)), 1).targets
+    assert (type(targets), targets.tolist()) == (np.ndarray, [1, 2])
