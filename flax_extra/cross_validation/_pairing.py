@@ -62,17 +62,22 @@ def _shapes_by_tracing(
         sources = [frozenset({"outputs"}), frozenset({"targets"})]
         return any("crossed" in found for found in _follow(traced.jaxpr, sources, len(targets)))
 
+    def suits(shapes: _Shapes) -> bool:
+        try:
+            return not broadcasts(shapes)
+        except _SHAPE_ERRORS:
+            return False
+
     try:
         if not broadcasts(given):
             return given
-    except _SHAPE_ERRORS:  # The call itself will show the user what is wrong.
-        return given
+    except _SHAPE_ERRORS:
+        # It may insist on one shape for both. If not, the call itself will show what is wrong.
+        alike = _Shapes(given.outputs, given.outputs)
+        return alike if suits(alike) else given
     for shapes in _alternatives(given):
-        try:
-            if not broadcasts(shapes):
-                return shapes
-        except _SHAPE_ERRORS:
-            continue
+        if suits(shapes):
+            return shapes
     raise ValueError(
         f"{name} broadcasts outputs of shape {given.outputs} against targets of shape "
         f"{given.targets}, so each output meets every row's target: start it with "

@@ -9,7 +9,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from flax_extra.cross_validation import Learner, cross_validate
-from flax_extra.metrics import whole_set
+from flax_extra.metrics import binary_cross_entropy, whole_set
 from flax_extra.report import History
 
 X = np.random.RandomState(0).normal(size=(24, 2))
@@ -27,6 +27,7 @@ cross_entropy = optax.sigmoid_binary_cross_entropy
         lambda logit, y: cross_entropy(logit, y[:, None]).mean(),
         lambda logit, y: cross_entropy(logit, y.ravel()).mean(),
         jax.jit(lambda logit, y: nn.softplus(jnp.where(y == 1, -logit, logit)).mean()),
+        binary_cross_entropy,
     ],
 )
 def test_a_loss_takes_the_step_of_logistic_regression(loss):
