@@ -68,6 +68,11 @@ class TellByDefault(nn.Module):
         return x * (1 + is_training)
 
 
+class TellByNumber(nn.Module):
+    def __call__(self, x, train=0):
+        return x * (1 + train)
+
+
 class TellOrFail(nn.Module):
     def __call__(self, x, training):
         return x * (1 + training)
@@ -91,6 +96,7 @@ JittedTell = nn.jit(Tell)
 UNBOUND = {
     "plain": Tell().apply,
     "true by default": TellByDefault().apply,
+    "0 by default": TellByNumber().apply,
     "no default": TellOrFail().apply,
     "no field": TellByField().apply,
     "method": partial(Tell().apply, method="other"),

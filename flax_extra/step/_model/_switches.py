@@ -130,7 +130,7 @@ class MethodCall:
 
 
 def _is_flag(value: object) -> bool:
-    return isinstance(value, bool | np.bool_)
+    return isinstance(value, int | np.bool_) and value in (0, 1)
 
 
 def _mode(name: str, value: object) -> Mode:
