@@ -35,7 +35,7 @@ from flax_extra.nnx._variables import (
     variables_of,
 )
 from flax_extra.state import Checkpoint
-from flax_extra.step import FP8_SCALES, MethodCall, ModelCall, ModelError, watching
+from flax_extra.step import FP8_SCALES, MethodCall, ModelCall, ModelError, narrowed, watching
 from flax_extra.typing import PyTree, Variables
 
 # In earlier releases, `nnx.capture` breaks a model that holds an `nnx.List`.
@@ -154,11 +154,20 @@ class Adapter:
         graph, method, takes_train = built[0]
         return _Skeleton(graph, list(nnx.to_flat_state(shapes)), method, takes_train)
 
-    def _merge(self, variables: Variables, rngs: Keys, *, may_have_more: bool = False) -> Any:
+    def _merge(
+        self,
+        variables: Variables,
+        rngs: Keys,
+        *,
+        may_have_more: bool = False,
+        narrows_params: bool = False,
+    ) -> Any:
         leaves = self._skeleton.leaves
         filled = []
         for path, leaf in leaves:
             value = value_for(full_path(path, leaf), leaf, variables, rngs)
+            if narrows_params and isinstance(leaf, nnx.Param):
+                value = narrowed(value, leaf)
             filled.append((path, leaf.replace(value) if isinstance(leaf, nnx.Variable) else value))
         if not may_have_more:
             check_none_is_left_over(variables, {full_path(path, leaf) for path, leaf in leaves})
@@ -233,7 +242,8 @@ class Adapter:
     ) -> tuple[PyTree, Variables]:
         rngs = rngs or ({} if training else {"params": jax.random.key(0)})
         is_lenient = task is not None and task.rules.is_lenient
-        module = self._merge(variables, rngs, may_have_more=is_lenient)
+        narrows = task is not None and task.rules.narrows_params
+        module = self._merge(variables, rngs, may_have_more=is_lenient, narrows_params=narrows)
         frozen = _frozen_layers(variables, task)
         if not training:
             module.eval()

@@ -16,6 +16,7 @@ from flax_extra.step._contract import (
 from flax_extra.step._default import DefaultStep
 from flax_extra.step._dependence import MODEL_CALL, TraceMismatchError
 from flax_extra.step._freezing import Frozen
+from flax_extra.step._master_weights import narrowed
 from flax_extra.step._memory._blockwise import may_have_large_logits, with_blockwise_logits
 from flax_extra.step._model._apply import Forward, as_arguments, check_function, explained
 from flax_extra.step._model._call import ModelCall, ModelError, has_effect
@@ -74,6 +75,7 @@ __all__ = [
     "may_have_large_logits",
     "modes",
     "mutable_filter",
+    "narrowed",
     "objective",
     "strongly_typed",
     "switches",

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from flax_extra._internal.trees import by_name, with_leaves
-from flax_extra.typing import Params
+from flax_extra.typing import Params, PyTree
 
 _HALF_TYPES = (jnp.bfloat16, jnp.float16)
 
@@ -39,6 +39,15 @@ class MasterWeights:
         named = by_name(masters)
         narrow = {path: named[path].astype(dtype) for path, dtype in self._narrow_types.items()}
         return with_leaves(masters, narrow)
+
+
+def narrowed(param: PyTree, declared: PyTree) -> PyTree:
+    """Returns a parameter with each leaf in its `declared` type, where that is half precision."""
+    leaves, structure = jax.tree.flatten(param)
+    for index, like in enumerate(jax.tree.leaves(declared)):
+        if like.dtype in _HALF_TYPES:
+            leaves[index] = leaves[index].astype(like.dtype)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _has_fitting_types(run_model: Callable[[Params], object], params: Params) -> bool:

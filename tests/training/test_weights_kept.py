@@ -12,6 +12,7 @@ import numpy as np
 import optax
 import pytest
 from flax import linen as nn
+from flax import nnx
 from numpy.testing import assert_allclose
 
 from flax_extra.checkpoint import (
@@ -21,8 +22,9 @@ from flax_extra.checkpoint import (
     LowestCheckpointFileWriter,
 )
 from flax_extra.data import ArrayData
-from flax_extra.evaluation import EvalLoop, EvalTask
+from flax_extra.evaluation import EvalLoop, EvalTask, predict
 from flax_extra.metrics import accuracy, cross_entropy
+from flax_extra.nnx import adapt
 from flax_extra.optimizer import average_weights, static_loss_scale
 from flax_extra.precision import Policy
 from flax_extra.training import DivergenceError, TrainLoop, TrainTask
@@ -68,6 +70,37 @@ def test_a_model_that_takes_only_half_precision_gets_master_weights_too():
     task = TrainTask(apply, optax.sgd(1e-4), jnp.mean, ONES)
     found = last(loop_of(weights(w=jnp.bfloat16(1)), task, 100))
     assert_allclose(found.model_params["w"], 0.99, atol=1e-5)
+
+
+class HalfOnly(nn.Module):
+    """As a recurrent cell's carry does, `lax.mul` needs one type. The gain is in float32."""
+
+    @nn.compact
+    def __call__(self, x):
+        w = self.param("w", nn.initializers.ones, (), jnp.bfloat16)
+        gain = self.param("gain", nn.initializers.ones, ())
+        return jax.lax.mul(w, x.astype(jnp.bfloat16)) + gain * x
+
+
+class HalfOnlyNnx(nnx.Module):
+    def __init__(self, rngs):
+        self.w = nnx.Param(jnp.ones((), jnp.bfloat16))
+        self.gain = nnx.Param(jnp.ones(()))
+
+    def __call__(self, x):
+        return jax.lax.mul(self.w[...], x.astype(jnp.bfloat16)) + self.gain[...] * x
+
+
+@pytest.mark.parametrize("model", [HalfOnly(), nn.jit(HalfOnly)(), adapt(HalfOnlyNnx)])
+def test_master_weights_are_narrowed_for_a_module_that_takes_only_half_precision(model):
+    task = TrainTask(model.apply, optax.sgd(1e-4), jnp.mean, ONES)
+    halfway = last(loop_of(model.init, task, 50))
+    found = last(loop_of(halfway, task, 100))
+    assert_close(found.variables, weights(w=0.99, gain=0.99))
+    expected = float(jnp.bfloat16(0.99)) + 0.99
+    assert_allclose(predict(model.apply, found, ONES[0][0]), expected, atol=1e-5)
+    scored = EvalLoop(EvalTask(model.apply, {"mean": jnp.mean}, ONES), 0)(found)
+    assert_allclose(scored.metric("mean"), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(

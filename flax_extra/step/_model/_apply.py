@@ -102,14 +102,14 @@ class Forward:
         rules = Rules(training=True, frozen_statistics=frozen, is_lenient=self._is_lenient)
         request = _Request(variables, args, kwargs, mutable, rules)
         try:
-            return self._with_streams(request, key)
+            return self._with_fitting_types(request, key)
         except UNMET_NEED as error:
             if self._is_lenient or not self._is_old_run:
                 raise
             refusal = error
         # The release that began this run set no switch, and refused nothing.
         lenient = dataclasses.replace(rules, is_lenient=True)
-        result = self._with_streams(request._replace(rules=lenient), key)
+        result = self._with_fitting_types(request._replace(rules=lenient), key)
         self._is_lenient = True
         warnings.warn(
             "the run goes on with the model as it is written, since it has begun, but a new run "
@@ -133,12 +133,26 @@ class Forward:
         rules = Rules(training=False, allows_dropout=has_key)
 
         def run(mutable: Filter) -> PyTree:
-            result, _ = self._with_streams(_Request(variables, args, kwargs, mutable, rules), key)
+            request = _Request(variables, args, kwargs, mutable, rules)
+            result, _ = self._with_fitting_types(request, key)
             return result
 
         if self._takes_mutable:
             return _with_sown_values(run, variables)
         return run(False), {}
+
+    def _with_fitting_types(self, request: _Request, key: jax.Array) -> tuple[PyTree, Variables]:
+        """Master weights are float32, which a half-precision carry or `lax.conv` does not take."""
+        try:
+            return self._with_streams(request, key)
+        except TypeError as error:
+            first_error = error
+        rules = dataclasses.replace(request.rules, narrows_params=True)
+        try:
+            return self._with_streams(request._replace(rules=rules), key)
+        except TypeError:
+            pass  # The fault is another, and is best shown as it first came.
+        raise first_error
 
     def _with_streams(self, request: _Request, key: jax.Array) -> tuple[PyTree, Variables]:
         if self._streams is not None:

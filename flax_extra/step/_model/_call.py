@@ -10,6 +10,7 @@ from flax import errors
 from flax import linen as nn
 from flax.core.scope import Filter, union_filters
 
+from flax_extra.step._master_weights import narrowed
 from flax_extra.step._model._collections import created_paths
 from flax_extra.step._model._methods import Wrappers, described, wrapping
 from flax_extra.step._model._relay import Relay
@@ -51,12 +52,14 @@ class Rules:
         frozen_statistics: The paths of the modules that must normalise with stored statistics.
         allows_dropout: Whether the user has asked for dropout in evaluation, by giving its key.
         is_lenient: Keeps the defaults of all switches, and refuses nothing.
+        narrows_params: Gives each parameter the half-precision type that the model declares for it.
     """
 
     training: bool
     frozen_statistics: frozenset[str] = frozenset()
     allows_dropout: bool = False
     is_lenient: bool = False
+    narrows_params: bool = False
 
 
 @dataclass(frozen=True)
@@ -241,6 +244,8 @@ class ModelCall:
             "variable": self._variable,
             "make_rng": self._make_rng,
         }
+        if self.rules.narrows_params:
+            wrappers = {**wrappers, "param": _narrowed_param}
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._inside(frame))
             stack.enter_context(wrapping(module, wrappers))
@@ -307,7 +312,8 @@ class ModelCall:
     def _inside(self, frame: _Frame, *, is_direct: bool = False) -> Iterator[None]:
         # With the task's keys and collections, the model's own `jit`s tell the modes apart. All
         # of `jax.numpy` is under `jit` too, and this lets it keep its traces.
-        shares_traces = is_direct and not self.rules.frozen_statistics and self.loss_marker is None
+        is_altered = self.rules.frozen_statistics or self.rules.narrows_params
+        shares_traces = is_direct and not is_altered and self.loss_marker is None
         self._frames.append(frame)
         try:
             with _trace_key(None) if shares_traces else contextlib.nullcontext():
@@ -352,6 +358,18 @@ def dropout_message(layer: str) -> str:
         "argument that switches it, as in Dropout(rate, deterministic=not train). For Monte Carlo "
         "dropout, bind train=True, or give the key: functools.partial(apply, rngs={'dropout': key})"
     )
+
+
+def _narrowed_param(
+    module: nn.Module,
+    name: str,
+    init_fn: Callable[..., PyTree],
+    *args: Any,
+    unbox: bool = True,
+    **kwargs: Any,
+) -> PyTree:
+    value = type(module).param(module, name, init_fn, *args, unbox=unbox, **kwargs)
+    return narrowed(value, jax.eval_shape(lambda: init_fn(jax.random.key(0), *args, **kwargs)))
 
 
 def _drops_out(module: nn.Module, call: MethodCall) -> bool:
