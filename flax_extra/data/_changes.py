@@ -138,6 +138,12 @@ class Changes:
         if is_reseeded and not holds_order and not self._starts_alike(old):
             change = f"the data's seed has changed from {old.settings['seed']} to {seed}"
             return Lost(change, "give it the old seed")
+        # A stream orders its shards as it is built, so no stored state brings that order back.
+        shard_seeds = old.settings.get("shard_seeds"), self._settings.values.get("shard_seeds")
+        is_reordered = None not in shard_seeds and shard_seeds[0] != shard_seeds[1]
+        if is_reordered and not self._starts_alike(old):
+            change = "the stream's shards are shuffled with another seed, or with none"
+            return Lost(change, "give its shuffle the same seed")
         # The order of stock samplers is known, so another first batch is random augmentation.
         is_order_known = is_same_kind or (self._loader.has_stock_samplers and old.epoch_starts)
         is_comparable = self._loader.needs_same_start and (is_unopened or not old.epoch_starts)

@@ -233,6 +233,8 @@ class Loader:
         settings = grain_settings(self.data) if self._is_grain else told_settings(self.data)
         if stream_size := self._streams.size():
             settings["size"] = stream_size
+        if shard_seeds := self._streams.shard_seeds():
+            settings["shard_seeds"] = shard_seeds
         if self.is_torch:
             settings |= self._torch_loaders[0].settings()
         n_batches = self._n_batches()

@@ -1,5 +1,6 @@
 """Looks inside a loader, for the samplers, streams and settings that decide its order."""
 
+import copy
 import inspect
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
@@ -73,12 +74,15 @@ class HuggingFaceStreams:
 
     def size(self) -> int:
         """The rows of the shards that are in memory, plus the number of the others."""
-        size = 0
-        for stage in self._stages:
-            for shards in getattr(stage, "kwargs", {}).values():
-                if isinstance(shards, list):
-                    size += sum(getattr(shard, "num_rows", 1) for shard in shards)
-        return size
+        return sum(getattr(shard, "num_rows", 1) for own in self._shard_lists() for shard in own)
+
+    def shard_seeds(self) -> list[int]:
+        """A number for the seed of each shuffle, if there are shards for it to have reordered."""
+        if all(len(shards) < 2 for shards in self._shard_lists()):
+            return []
+        buffers = [stage for stage in self._stages if hasattr(stage, "buffer_size")]
+        generators = [stage.generator for stage in buffers if hasattr(stage, "generator")]
+        return [int(copy.deepcopy(generator).integers(2**31)) for generator in generators]
 
     def may_lose_rows(self, state: PyTree) -> bool:
         """Whether `state` is a stream's that may have a shuffle buffer, which it leaves out."""
@@ -93,6 +97,10 @@ class HuggingFaceStreams:
             self._was_restored = False
             for stream in self._streams:
                 stream.load_state_dict(None)
+
+    def _shard_lists(self) -> list[list[PyTree]]:
+        values = [v for stage in self._stages for v in getattr(stage, "kwargs", {}).values()]
+        return [value for value in values if isinstance(value, list)]
 
 
 def _held_by(part: object) -> Iterator[object]:

@@ -51,7 +51,8 @@ class Position(NamedTuple):
             asked, as after a stop, and a resume then reads those batches again and drops them.
         settings: What is known of the data: its `"batch_size"` and `"seed"`, the `"n_batches"` of
             a pass, a `"size"` that does not depend on the batch size, the `row_sums` of its
-            `"first_rows"`, and an `"interleaved"` order that any processes deal out alike.
+            `"first_rows"`, an `"interleaved"` order that any processes deal out alike, and the
+            `"shard_seeds"` of a Hugging Face stream.
         epoch_starts: The states of the random generators when the first pass and this one began.
         has_ended: Whether the pass was seen to have no further batch.
         is_within_epoch: Whether the data has changed, so that `n_used` no longer leads here. Only

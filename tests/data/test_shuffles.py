@@ -273,6 +273,22 @@ def test_random_augmentation_is_no_other_order():
     assert sorted(rows + Run(make(), run.checkpoint()).rows(2)) == list(range(12))
 
 
+def test_reordered_shards_are_refused_though_a_mask_is_the_same_in_every_batch():
+    def masked(examples):
+        return pair_of(examples)[0], np.ones(len(examples))
+
+    def make(seed):
+        return torch_data().DataLoader(buffered(6, seed), 4, collate_fn=masked)
+
+    run = Run(make(1))
+    rows = run.rows(1)
+    stored = run.checkpoint()
+    assert sorted(rows + Run(make(1), stored).rows(2)) == list(range(12))
+    with pytest.raises(ValueError, match=r"another seed.*skip_on_resume=False"):
+        Run(make(2), stored)
+    assert sorted(Run(make(2), stored, skip=False).rows(3)) == list(range(12))
+
+
 @pytest.mark.parametrize("make", [lambda: torch_data().DataLoader, lambda: stateful_loader])
 @pytest.mark.parametrize(
     ("n_rows", "n_ranks", "options"),
