@@ -246,6 +246,17 @@ def run_needed(fn: Callable[..., T], *args: PyTree) -> T:
     return result
 
 
+def needed_leaves(fn: Callable[[T], PyTree], tree: T) -> T:
+    """Returns `tree` with `None` for each leaf that the result of `fn` does not depend on."""
+    leaves, structure = jax.tree.flatten(tree)
+    jaxpr = jax.make_jaxpr(fn)(tree).jaxpr
+    _, used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    pairs = zip(leaves, used[len(used) - len(leaves) :], strict=True)
+    kept = [leaf if is_used else None for leaf, is_used in pairs]
+    needed: T = jax.tree.unflatten(structure, kept)
+    return needed
+
+
 def _below(by_site: Mapping[Site, T], index: int) -> dict[Site, T]:
     return {site[1:]: value for site, value in by_site.items() if site[0] == index}
 

@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 
 from flax_extra._internal.batch import Batch, row_arrays
-from flax_extra._internal.jaxpr import canonical_convolutions
+from flax_extra._internal.jaxpr import canonical_convolutions, needed_leaves
 from flax_extra._internal.trees import by_name
 from flax_extra.optimizer import (
     Curvature,
@@ -252,6 +252,8 @@ class _Passes:
             return leaf.astype(jnp.promote_types(leaf.dtype, jnp.float32)) / scale
 
         floats = jax.tree.map(lambda leaf: leaf if _is_inexact(leaf) else None, runs)
+        # A zero cotangent for a metric's statistic would meet its derivative, which may be NaN.
+        floats = needed_leaves(lambda floats: scaled(floats)[0], floats)
         cotangents, named = jax.grad(scaled, has_aux=True)(floats)
         return dict(named), jax.tree.map(unscaled, cotangents)
 
@@ -451,9 +453,9 @@ def _or_else(fallback: jax.Array, leaf: jax.Array | None) -> jax.Array:
 
 
 def _inner_product(cotangents: Sequence[PyTree], statistics: Sequence[PyTree]) -> jax.Array:
-    floats = filter(_is_inexact, statistics)
-    pairs = zip(jax.tree.leaves(cotangents), floats, strict=True)
-    return sum((jnp.sum(cotangent * leaf).real for cotangent, leaf in pairs), jnp.zeros(()))
+    pairs = zip(cotangents, statistics, strict=True)
+    terms = [jnp.sum(cotangent * leaf).real for cotangent, leaf in pairs if cotangent is not None]
+    return sum(terms, jnp.zeros(()))
 
 
 def _cleared_if_empty(tree: PyTree, weight: jax.Array | None) -> PyTree:

@@ -173,6 +173,22 @@ def test_metrics_are_the_whole_batchs_with_no_second_pass(options):
     assert found.metric("median", "train") == pytest.approx(np.median(X @ PARAMS["kernel"]))
 
 
+@pytest.mark.parametrize("options", [{"n_micro_batches": 2}, {"devices": 2}])
+@pytest.mark.parametrize("name", ["root", "contrastive"])
+def test_what_the_loss_does_not_read_is_not_differentiated(name, options):
+    def apply(variables, x):
+        logits = linear(variables, x)
+        return logits, jnp.sqrt(0 * logits)  # Its derivative is infinite.
+
+    def loss(logits, _, labels):
+        return LOSSES[name](logits, labels)
+
+    metrics = {"share": lambda logits, zeros, _: zeros.sum() / jnp.abs(logits).sum()}
+    checkpoint = next(loop_of(loss, apply=apply, metrics=metrics, **options))
+    assert_is_whole_step(checkpoint, on_whole(LOSSES[name]))
+    assert checkpoint.metric("share", "train") == 0
+
+
 @pytest.mark.parametrize("options", [{"n_micro_batches": 3}, {"n_micro_batches": 2, "devices": 2}])
 def test_outputs_may_be_time_major_shared_or_pooled(options):
     def apply(variables, x):

@@ -17,7 +17,7 @@ from flax.core.scope import DenyList, Filter, in_filter, subtract_filters
 from flax.traverse_util import flatten_dict
 
 from flax_extra._internal.batch import call_on_inputs
-from flax_extra._internal.jax_internals import dce_jaxpr
+from flax_extra._internal.jaxpr import needed_leaves
 from flax_extra.precision import Policy
 from flax_extra.random import into_collection
 from flax_extra.step._freezing import modules_with_frozen_statistics
@@ -233,7 +233,7 @@ class Forward:
             keys = {**rngs, stream: key}
             return self._run(request, keys, self._new_call(request, keys))
 
-        return _depends_on(run, rngs[stream])
+        return needed_leaves(run, rngs[stream]) is not None
 
     def _uses_sown_losses(
         self, request: _Request, rngs: dict[str, jax.Array], mutated: Variables
@@ -250,7 +250,7 @@ class Forward:
             call.loss_marker = marker
             return self._run(request, rngs, call)
 
-        return _depends_on(run, jnp.zeros((), bool))
+        return needed_leaves(run, jnp.zeros((), bool)) is not None
 
 
 def without_jit(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -262,12 +262,6 @@ def without_jit(function: Callable[..., Any]) -> Callable[..., Any]:
         if inner is not function.func:
             return functools.partial(inner, *function.args, **function.keywords)
     return function
-
-
-def _depends_on(function: Callable[[jax.Array], PyTree], argument: jax.Array) -> bool:
-    jaxpr = jax.make_jaxpr(function)(argument).jaxpr
-    _, used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    return bool(used[-1])
 
 
 def as_arguments(outputs: PyTree) -> tuple[PyTree, ...]:
