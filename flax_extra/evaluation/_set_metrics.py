@@ -1,5 +1,6 @@
 """The metrics of a whole evaluation set, from what each of its batches gives."""
 
+import functools
 import math
 import warnings
 from collections import OrderedDict
@@ -12,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from flax_extra._internal.batch import Batch
+from flax_extra._internal.jax_internals import MISSING
 from flax_extra._internal.output import is_main_process
-from flax_extra._internal.whole_set import WholeSet, value_of
+from flax_extra._internal.whole_set import WholeSet, is_per_batch, value_of
 from flax_extra.evaluation._runner import joined
 from flax_extra.sharding import Peers
 from flax_extra.step import (
@@ -102,7 +104,9 @@ class SetMetrics:
 
         batch = Batch(first.outputs, rows.given_targets) if from_outputs else rows
         planner = Planner(analysed, self._compiled, None, batch, is_whole=False)
-        pooling = planner.plan(trusts_collectives=True)
+        # The library's own metrics are means, which needs no proof where JAX allows none.
+        is_on_trust = bool(MISSING) and all(map(_is_ready_made, self._compiled.values()))
+        pooling = Pooling() if is_on_trust else planner.plan(trusts_collectives=True)
         functions = {n: fn for n, fn in self._compiled.items() if n not in pooling.on_outputs}
 
         def score() -> tuple[Scored, tuple[jax.Array | None, PyTree]]:
@@ -286,6 +290,12 @@ def _check_alike(plans: list[_Plan]) -> None:
             names = first.pooling.pooled
             name = min(names ^ plan.pooling.pooled or names)
             raise _refusal(name, "the shape of the batch", "and the batches differ in shape")
+
+
+def _is_ready_made(metric: Metric) -> bool:
+    if isinstance(metric, functools.partial):
+        return _is_ready_made(metric.func)
+    return is_per_batch(metric) or getattr(metric, "__module__", None) == "flax_extra.metrics"
 
 
 def _refusal(name: str, cause: str, reason: str) -> ValueError:
