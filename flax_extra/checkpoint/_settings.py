@@ -19,6 +19,9 @@ from flax_extra._internal.output import printable, short_name
 
 Settings: TypeAlias = dict[str, Json]
 
+# An absolute path within a longer text, as in "--data=/home/me/set" or "file:///home/me/set".
+_INNER_PATH = re.compile(r"(?:(?<=[\s=,;])|(?<=file://))/[\w.-]+/[^\s,;]*")
+
 
 def as_settings(given: object) -> Settings | None:
     """Returns a copy in JSON values, or raises and names the setting that has no such form."""
@@ -113,7 +116,9 @@ def _as_json(value: object, name: str) -> Json:
 def _without_path(text: str) -> str:
     """Shortens an absolute path to its last name, and a hash that tells it from others."""
     is_path = text.startswith("/") and (re.match(r"/[\w.-]+/", text) or os.path.exists(text))
-    if not is_path or not text.strip("/."):
+    if not is_path:
+        return _INNER_PATH.sub(lambda match: _without_path(match[0]), text)
+    if not text.strip("/."):
         return text
     is_home = os.path.normpath(text) == os.path.expanduser("~")
     name = "~" if is_home else f".../{Path(text).name}"

@@ -245,6 +245,7 @@ def test_the_scripts_commit_is_recorded_and_nothing_private(tmp_path, monkeypatc
         _provenance._git_state.cache_clear()  # As in a new process.
         monkeypatch.setitem(sys.modules, "__main__", types.SimpleNamespace(__file__=script))
         paths = {"data": tmp_path / "a/set", "other": str(tmp_path / "b/set"), "home": Path.home()}
+        paths["inner"] = f"--data={paths['data']} --ratio 1 / 2"
         save(tmp_path / "run", step, settings={**paths, "relative": Path("a/set"), "mark": "/"})
 
     monkeypatch.setattr(sys, "argv", ["train.py", "--key=hidden"])
@@ -268,5 +269,6 @@ def test_the_scripts_commit_is_recorded_and_nothing_private(tmp_path, monkeypatc
     assert (settings["relative"], settings["mark"]) == ("a/set", "/")
     assert settings["data"].startswith(".../set#")
     assert settings["data"] != settings["other"]
+    assert settings["inner"] == f"--data={settings['data']} --ratio 1 / 2"
     for private in ("hidden", tmp_path.name, f"/{getpass.getuser()}", f'"{os.uname().nodename}"'):
         assert private not in json.dumps(found)
