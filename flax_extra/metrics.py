@@ -138,6 +138,11 @@ def accuracy(
         top_k: A label is right if its logit is among this many largest.
     """
     logits, labels, counted = _classification("accuracy", logits, labels, ignore_label)
+    if logits.shape[-1] == 1:
+        raise ValueError(
+            f"accuracy got logits of shape {logits.shape}, and a single logit is always the "
+            "largest: for log-odds, use jnp.mean((logits[..., 0] > 0) == labels)"
+        )
     terms = functools.partial(_is_right, top_k=whole_number("top_k", top_k))
     return _mean(terms, logits, labels, counted)
 

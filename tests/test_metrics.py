@@ -103,6 +103,11 @@ def test_a_label_that_is_no_class_gives_nan(label):
     assert np.isnan(accuracy(LOGITS, labels)[0])
 
 
+def test_one_logit_has_no_accuracy():
+    with pytest.raises(ValueError, match="single logit is always the largest"):
+        accuracy(np.array([[3.0], [2.0]]), np.array([0, 0]))
+
+
 def test_nan_logits_have_no_accuracy_unless_they_are_ignored():
     logits = LOGITS.copy()
     logits[0, 2] = np.nan
