@@ -140,7 +140,8 @@ def _scalar(what: str, value: object) -> jax.Array:
         found = f"a {type(value).__name__}" if shape is None else f"shape {shape}"
         raise ValueError(
             f"{what} must be a scalar, but it has {found}: "
-            "return the mean over the batch (jnp.mean), or a (mean, weight) pair"
+            "return the mean over the batch (jnp.mean), or a (mean, weight) pair. A metric may "
+            "also return a dict of those"
         )
     array = jnp.asarray(value)
     return array.astype(jnp.promote_types(jnp.result_type(array, float), jnp.float32))
