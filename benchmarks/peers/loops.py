@@ -23,10 +23,12 @@ def cross_entropy(logits, labels):
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
-def train_loop(model, optimizer, batches, *, apply=None, n_micro_batches=1, **options):
+def train_loop(model, optimizer, batches, *, apply=None, n_micro_batches=1, remat=None, **options):
     """`TrainLoop`, with a checkpoint at the end of each turn."""
     apply = apply or model.apply
-    task = TrainTask(apply, optimizer, cross_entropy, batches, n_micro_batches=n_micro_batches)
+    task = TrainTask(
+        apply, optimizer, cross_entropy, batches, n_micro_batches=n_micro_batches, remat=remat
+    )
     options |= {"n_steps": 10**9, "n_steps_per_checkpoint": len(batches), "stdout": False}
     loop = TrainLoop(model.init, task, jax.random.key(0), devices=1, **options)
     next(loop)  # The first interval is a single step.
