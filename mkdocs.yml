@@ -67,12 +67,14 @@ nav:
       - reference/data.md
       - reference/experiments.md
       - reference/types.md
+      - singd-paper.md
       - storage.md
       - data-position.md
       - log-files.md
       - checkpoint-format.md
   - About:
       - performance.md
+      - optimizers-compared.md
       - limits.md
       - architecture.md
 

@@ -84,7 +84,7 @@ def describe(workload, runs, baselines):
         ", ".join(workload.spell(workload.score(run.curve[-1])) for run in runs),
         f"{sum(map(math.isfinite, steps))} of {len(runs)}",
         *(f"{median:.2f}" if math.isfinite(median) else "missed" for median in medians),
-        f"{statistics.median(run.compile_seconds for run in runs):.1f} s",
+        f"{runs[0].compile_seconds:.1f} s",  # The later seeds share its program.
     ]
 
 
