@@ -245,8 +245,11 @@ class Mount:
             raise _error(errno.EEXIST, inside)
         self._look_up(os.path.dirname(inside))
         self._change(inside)
-        if not (self._is_mountpoint and _exists(inside)):
+        try:
             _real.mkdir(inside, mode)
+        except FileExistsError:
+            if not self._is_mountpoint:  # There a new folder is the host's own, whoever has one.
+                raise
         self._own_folders.add(inside)
 
     def _rmdir(self, path, *, dir_fd=None):
