@@ -6,14 +6,16 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import P, lax
 from jax.experimental import pallas
 from jax.sharding import AxisType
 
 from flax_extra.model import RNNLM, SmallCNN
-from flax_extra.optimizer import singd, value_and_grad
+from flax_extra.optimizer import singd, static_loss_scale, value_and_grad
 from flax_extra.precision import Policy, as_policy, cast
+from flax_extra.training import TrainLoop, TrainTask
 from tests.equations import equations, product_types, products_in
 from tests.toys import batches, last, make_loop
 
@@ -443,6 +445,25 @@ def test_half_precision_saves_half_the_activations_for_the_same_gradient(is_scan
     half_bytes, rounded = saved_bytes_and_gradient(Policy("bfloat16").autocast(model.apply))
     assert half_bytes < 0.55 * wide_bytes
     assert np.linalg.norm(rounded - exact) < 2**-6 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize("reduce", [jnp.max, jnp.min])
+def test_the_gradient_gets_through_an_extreme_between_two_products(reduce, precision):
+    model = nn.Sequential([nn.Conv(4, (3,)), partial(reduce, axis=1), nn.Dense(1)])
+    x = np.random.default_rng(0).normal(size=(512, 4, 3)).astype(np.float32)
+    variables = model.init(jax.random.key(0), x)
+
+    def loss(outputs, targets):
+        return jnp.mean((outputs - targets) ** 2)
+
+    y = x.max((1, 2))[:, None]
+    grads = jax.grad(lambda v: loss(model.apply(v, x), y))(variables)
+    optimizer = static_loss_scale(optax.sgd(1.0), 128.0)
+    task = TrainTask(model.apply, optimizer, loss, [(x, y)], precision=precision)
+    stepped = next(TrainLoop(variables, task, 0, devices=1, stdout=False)).variables
+    start, end, expected = (v["params"]["layers_0"]["kernel"] for v in (variables, stepped, grads))
+    assert np.linalg.norm(start - end - expected) < 0.05 * np.linalg.norm(expected)
 
 
 def test_an_effect_between_two_products_happens_once():

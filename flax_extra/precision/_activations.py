@@ -30,8 +30,9 @@ _CHEAP = _LINEAR | (
     | {"shift_right_logical", "bitcast_convert_type"}
 )
 _CALLS = core.CUSTOM_DERIVATIVES | {"jit", "closed_call"}
-# A reduction's result is small, and so is a dropout mask, which is the result of a comparison.
-_SAVED = frozenset({"reduce_sum", "reduce_max", "psum", "lt"})
+# A sum is small, and so is a dropout mask, which is the result of a comparison. A maximum is not
+# saved: its gradient goes to the equal entry, and the recomputed entries may be rounded otherwise.
+_SAVED = frozenset({"reduce_sum", "psum", "lt"})
 
 
 class _Stretch(NamedTuple):
