@@ -78,6 +78,8 @@ nav:
       - limits.md
       - architecture.md
 
+extra_css: [tables.css]
+
 validation:
   omitted_files: warn
   anchors: warn
