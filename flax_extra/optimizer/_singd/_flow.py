@@ -22,7 +22,7 @@ _KEEPS_VALUE = frozenset(
 _REARRANGES = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
 
 
-class Stretch(NamedTuple):
+class JoinedPart(NamedTuple):
     """An array's part of several that were joined along its `axis`."""
 
     axis: int
@@ -44,7 +44,7 @@ class ParamOrigin(NamedTuple):
 
     name: str
     axes: tuple[int, ...] | None
-    columns: Stretch | None = None
+    columns: JoinedPart | None = None
     sliced_by: tuple[int, ...] = ()
     is_altered: bool = False
 
@@ -232,7 +232,7 @@ def _joined(eqn: JaxprEqn, operands: list[_Origins]) -> _Origins:
                 joined.append(origin.altered())
                 continue
             axis, start, stop = origin.columns or (origin.axes[dimension], 0, width)
-            moved = origin._replace(columns=Stretch(axis, offset + start, offset + stop))
+            moved = origin._replace(columns=JoinedPart(axis, offset + start, offset + stop))
             joined.append(moved if axis == origin.axes[dimension] else origin.altered())
         offset += width
     return tuple(joined)
