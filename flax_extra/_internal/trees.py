@@ -6,11 +6,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax.core.meta import AxisMetadata
 from flax.traverse_util import unflatten_dict
 from jax.experimental import multihost_utils
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 from numpy.typing import NDArray
 
 from flax_extra.typing import Params, PyTree
@@ -99,6 +100,13 @@ def without(params: Params, names: Collection[str]) -> Params:
         return params
     kept = ((path, leaf) for path, leaf in leaves(params, ()) if path_name(path) not in names)
     return unflatten_dict(dict(kept))
+
+
+def as_vector(scalars: Iterable[ArrayLike], dtype: DTypeLike) -> jax.Array:
+    """Stacks any number of scalars."""
+    listed = list(scalars)
+    # `jnp.array([])` is a constant, and JAX 0.11.2 crashes on a `shard_map` with an empty one.
+    return jnp.array(listed, dtype) if listed else jnp.zeros(0, dtype)
 
 
 def to_host(array: ArrayLike) -> NDArray[np.generic]:

@@ -10,7 +10,7 @@ import optax
 from numpy.typing import NDArray
 
 from flax_extra._internal import checks
-from flax_extra._internal.trees import nodes_of_type
+from flax_extra._internal.trees import as_vector, nodes_of_type
 from flax_extra.optimizer import _ranges
 from flax_extra.typing import PyTree
 
@@ -238,4 +238,4 @@ def _loss_scale(
 
 
 def _all_finite(tree: PyTree) -> jax.Array:
-    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool).all()
+    return as_vector((jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)), bool).all()

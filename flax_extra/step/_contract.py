@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from flax_extra._internal.batch import Batch
-from flax_extra._internal.trees import KeyPath, by_name
+from flax_extra._internal.trees import KeyPath, as_vector, by_name
 from flax_extra.precision import Policy
 from flax_extra.sharding import Placement
 from flax_extra.state import TrainState
@@ -99,7 +99,7 @@ def global_norm(tree: PyTree, *, sharded: bool = False) -> jax.Array:
 
 def all_finite(tree: PyTree, *, sharded: bool = False) -> jax.Array:
     """Returns whether no leaf holds NaN or infinity."""
-    return jnp.array([jnp.isfinite(part).all() for part in _few_arrays(tree, sharded)], bool).all()
+    return as_vector((jnp.isfinite(part).all() for part in _few_arrays(tree, sharded)), bool).all()
 
 
 def _few_arrays(tree: PyTree, sharded: bool) -> list[jax.Array]:

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from flax_extra._internal.trees import as_vector
 from flax_extra.sharding import Peers
 
 
@@ -51,8 +52,8 @@ class Scores:
         return cls(
             tuple(named),
             frozenset(name for name, mean in named.items() if mean.weight is not None),
-            jnp.array([mean.value for mean in named.values()], float),
-            jnp.array([n_rows if m.weight is None else m.weight for m in named.values()], float),
+            as_vector((mean.value for mean in named.values()), float),
+            as_vector((n_rows if m.weight is None else m.weight for m in named.values()), float),
         )
 
     def __getitem__(self, name: str) -> Mean:
@@ -64,7 +65,7 @@ class Scores:
         return replace(
             self,
             names=(*self.names, *values),
-            means=jnp.concatenate([self.means, jnp.array(list(values.values()), float)]),
+            means=jnp.concatenate([self.means, as_vector(values.values(), float)]),
             weights=jnp.concatenate([self.weights, jnp.ones(len(values))]),
         )
 
@@ -83,7 +84,7 @@ class Scores:
 
     def as_sums(self, names: Collection[str]) -> Self:
         """Gives a weight of one to these metrics, which are sums and so have no terms to count."""
-        is_sum = jnp.array([name in names for name in self.names], bool)
+        is_sum = as_vector((name in names for name in self.names), bool)
         means = jnp.where(is_sum & (self.weights == 0), 0, self.means)
         weights = jnp.where(is_sum, 1, self.weights)
         return replace(self, weighted=self.weighted.difference(names), means=means, weights=weights)
