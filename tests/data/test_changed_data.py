@@ -1,6 +1,5 @@
 """A resume on data of another size, or of another kind."""
 
-import grain
 import numpy as np
 import pytest
 
@@ -10,6 +9,8 @@ from tests.data import test_cursor as loaders
 from tests.data.cursors import Run, cut
 from tests.data.test_cursor import NO_THREADS, pair_of, stateful_loader, torch_data
 from tests.toys import LINEAR, batches, last, linear_loop
+
+grain = pytest.importorskip("grain")
 
 pytestmark = loaders.pytestmark
 

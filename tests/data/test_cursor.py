@@ -3,7 +3,6 @@
 import sys
 import warnings
 
-import grain
 import numpy as np
 import pytest
 
@@ -11,6 +10,8 @@ from flax_extra.checkpoint import CheckpointFileReader, CheckpointFileWriter
 from flax_extra.data import ArrayData, Cursor
 from flax_extra.state import Checkpoint
 from tests.data.cursors import IDS, ROWS, AllDevices, Run, cut
+
+grain = pytest.importorskip("grain")
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|set_vital|worker processes)")
 

@@ -4,7 +4,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
-import grain
 import jax
 import numpy as np
 import pytest
@@ -18,6 +17,8 @@ from tests.data import test_cursor as loaders
 from tests.data.cursors import IDS, ROWS, AllDevices, Run, cut, to_list
 from tests.data.test_cursor import NO_THREADS, pair_of, stateful_loader, torch_data
 from tests.parallel.pair import join, run_two
+
+grain = pytest.importorskip("grain")
 
 pytestmark = loaders.pytestmark
 
