@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flax_extra._internal.hub import ModelFiles
+from flax_extra._internal.tensor_files import StoredTensor, model_tensors
 from flax_extra._internal.trees import by_name, with_leaves
 from flax_extra.model._config import CONFIG_FILE, GENERATION_FILE, Provenance, read_config
 from flax_extra.model._decoder import Decoder, check_adapters
@@ -22,7 +23,7 @@ from flax_extra.model._merging import base_paths
 from flax_extra.model._quantization import SCALE_SUFFIX, Quantization, quantized
 from flax_extra.sharding import Placement
 from flax_extra.typing import Devices, Strategy, Variables
-from flax_extra.weights import StoredTensor, mismatches, model_tensors
+from flax_extra.weights import mismatches
 
 _MODELS: dict[str, type[Llama] | type[GPT2]] = {
     **dict.fromkeys(Llama._format.model_types, Llama),

@@ -28,11 +28,12 @@ from flax_extra.step import _optimizer
 from flax_extra.step._complex import conjugated, needing_conjugation
 from flax_extra.step._contract import GRADIENTS_NORM, SKIPPED, all_finite, global_norm, same_types
 from flax_extra.step._freezing import Frozen, freeze
-from flax_extra.step._gradients import BatchGradients, Gradients
+from flax_extra.step._gradients import BatchGradients
 from flax_extra.step._layer_metrics import layer_metrics
 from flax_extra.step._master_weights import MasterWeights
 from flax_extra.step._model._apply import Forward
 from flax_extra.step._model._collections import lasting_state
+from flax_extra.step._passes import Gradients
 from flax_extra.step._scores import Scores
 from flax_extra.step._scoring import Scoring
 from flax_extra.step._streams import Streams
