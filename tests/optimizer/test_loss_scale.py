@@ -136,3 +136,10 @@ def test_a_static_scale_can_be_told_from_a_dynamic_one():
     assert is_static_loss_scale(static_loss_scale(inner, 8.0))
     assert not is_static_loss_scale(dynamic_loss_scale(inner))
     assert not is_static_loss_scale(inner)
+
+
+def test_an_update_holds_no_empty_constant():
+    # JAX 0.11.2 crashes when it compiles a `shard_map` that has one.
+    optimizer, params = static_loss_scale(optax.sgd(0.1), 8.0), jnp.ones(2)
+    traced = jax.make_jaxpr(optimizer.update)(params, optimizer.init(params))
+    assert [constant for constant in traced.consts if constant.size == 0] == []
