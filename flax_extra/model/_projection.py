@@ -11,6 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from flax_extra._internal.annotations import OptionalPartitioned
 from flax_extra._internal.jaxpr import transparent
+from flax_extra._internal.products import prefers_flat_rows
 from flax_extra.model._quantization import SCALE_SUFFIX, Quantization, dequantized, stored_shapes
 from flax_extra.model._tuned import on_cpu
 
@@ -77,9 +78,7 @@ def lora_scale(rank: int, alpha: float | None) -> float:
 
 def _dot(x: jax.Array, kernel: jax.Array, *_: object, **__: object) -> jax.Array:
     """Stands in for `lax.dot_general` in an `nn.Dense`."""
-    n_inputs, n_outputs = kernel.shape
-    # To flatten rows that the devices share unevenly, they would exchange activations.
-    if on_cpu() and n_inputs < n_outputs and len(x) % jax.device_count() == 0:
+    if on_cpu() and prefers_flat_rows(x, kernel):
         return _widening_dot(x, kernel)
     return _plain_dot(x, kernel)
 
@@ -102,8 +101,6 @@ def _widening_jvp(
     if not isinstance(x_dot, SymbolicZero):
         terms.append(_plain_dot(x_dot, kernel))
     if not isinstance(kernel_dot, SymbolicZero):
-        # For the kernel's gradient XLA transposes the input if that is a matrix, and otherwise
-        # the output's gradient, which here is larger.
         terms.append(_plain_dot(x.reshape(-1, len(kernel)), kernel_dot).reshape(y.shape))
     return y, functools.reduce(jnp.add, terms)
 

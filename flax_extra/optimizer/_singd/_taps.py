@@ -17,6 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from flax_extra._internal import jaxpr as _jaxpr
 from flax_extra._internal.jax_internals import ClosedJaxpr, JaxprEqn
+from flax_extra._internal.products import prefers_flat_rows
 from flax_extra.optimizer._singd._uses import Use
 from flax_extra.typing import PyTree
 
@@ -88,7 +89,20 @@ def _tapped(
 ) -> list[jax.Array]:
     inputs = jnp.asarray(left if probe.use.operand else right)
     inputs = lax.stop_gradient(inputs.astype(_differentiable(inputs.dtype)))
-    return [_tap(probe.summarise, _jaxpr.bind(eqn, left, right)[0], inputs, *extra)]
+    return [_tap(probe.summarise, _product(eqn, left, right), inputs, *extra)]
+
+
+def _product(eqn: JaxprEqn, left: ArrayLike, right: ArrayLike) -> jax.Array:
+    """A tap takes a model's tuned product apart, so it does the same tuning itself."""
+    x, kernel = jnp.asarray(left), jnp.asarray(right)
+    is_dense = eqn.params["dimension_numbers"] == (((x.ndim - 1,), (0,)), ((), ()))
+    has_rows = is_dense and x.ndim > 2 and kernel.ndim == 2
+    is_plain = jax.default_backend() == "cpu" and not jax.typeof(x).sharding.mesh.explicit_axes
+    if not (has_rows and is_plain and prefers_flat_rows(x, kernel)):
+        return _jaxpr.bind(eqn, left, right)[0]
+    numbers = ((1,), (0,)), ((), ())
+    [flat] = _jaxpr.bind(eqn, x.reshape(-1, len(kernel)), kernel, dimension_numbers=numbers)
+    return flat.reshape(*x.shape[:-1], -1)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
