@@ -1,11 +1,14 @@
 """`auto_singd`, against NumPy and optax's AdamW. Any warning fails a test."""
 
+from functools import partial
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from scipy.linalg import block_diag
 
 from flax_extra.optimizer import (
     auto_singd,
@@ -13,6 +16,7 @@ from flax_extra.optimizer import (
     singd,
     value_and_grad,
 )
+from tests.equations import products_in
 from tests.optimizer.cases import assert_close, make_step, random_params, train
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -24,30 +28,37 @@ def layer_loss(params, x):
     return jnp.sin(x @ params["kernel"] + params["bias"]).mean()
 
 
-def test_a_layer_steps_along_the_damped_inverses_of_its_curvature(float64):
-    x = X[0] * [1, 5, 0.2, 1] + 1
+@pytest.mark.parametrize(
+    ("n_inputs", "n_outputs", "input_blocks", "output_blocks"),
+    [(4, 3, [5], [3]), (130, 6, [44, 44, 43], [6]), (69, 133, [35, 35], [45, 45, 43])],
+)
+def test_a_layer_steps_along_the_damped_inverses_of_its_curvature(
+    float64, n_inputs, n_outputs, input_blocks, output_blocks
+):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(8, 5, n_inputs)) * rng.uniform(0.2, 5, n_inputs) + 1
+    layer = {"kernel": rng.normal(size=(n_inputs, n_outputs)), "bias": rng.normal(size=n_outputs)}
     optimizer = auto_singd(1.0, weight_decay=0.5, damping=0.1, update_every=1)
 
     @jax.jit
     def step(state):
-        _, grads, curvature = value_and_grad(layer_loss, state)(LAYER, x)
-        return optimizer.update(grads, state, LAYER, curvature=curvature)
+        _, grads, curvature = value_and_grad(layer_loss, state)(layer, x)
+        return optimizer.update(grads, state, layer, curvature=curvature)
 
-    state = optimizer.init(LAYER)
+    state = optimizer.init(layer)
     for _ in range(200):
         updates, state = step(state)
 
-    def whitening(rows):
-        gram = rows.T @ rows
-        damping = 0.1 + len(gram) / len(rows)
-        values, vectors = np.linalg.eigh(
-            gram + damping * gram.diagonal().mean() * np.eye(len(gram))
-        )
+    def whitening(rows, blocks, damping):
+        gram = rows.T @ rows * block_diag(*(np.ones((size, size)) for size in blocks))
+        width = len(blocks) * blocks[0] ** 2 / len(gram)
+        damping = (damping + width / len(rows)) * gram.diagonal().mean()
+        values, vectors = np.linalg.eigh(gram + damping * np.eye(len(gram)))
         return vectors / np.sqrt(values)
 
-    a = np.column_stack([x.reshape(40, 4), np.ones(40)])
-    g = np.cos(a @ np.vstack([LAYER["kernel"], LAYER["bias"]]))
-    gradient, k, c = a.T @ g, whitening(a), whitening(g)
+    a = np.column_stack([x.reshape(40, n_inputs), np.ones(40)])
+    g = np.cos(a @ np.vstack([layer["kernel"], layer["bias"]]))
+    gradient, k, c = a.T @ g, whitening(a, input_blocks, 0.5), whitening(g, output_blocks, 0.1)
     left, values, right = np.linalg.svd(k.T @ gradient @ c, full_matrices=False)
     values /= np.linalg.norm(values, 4)
     for _ in range(2):
@@ -56,7 +67,7 @@ def test_a_layer_steps_along_the_damped_inverses_of_its_curvature(float64):
     # The gradient never changes, so Adam's step is all but its sign, and is added in full.
     adam = gradient / np.sqrt(gradient**2 + 1e-6 * np.mean(gradient**2))
     expected = -1.6 * np.linalg.norm(adam) * direction / np.linalg.norm(direction) - adam
-    expected = {"kernel": expected[:4] - 0.5 * LAYER["kernel"], "bias": expected[4]}
+    expected = {"kernel": expected[:-1] - 0.5 * layer["kernel"], "bias": expected[-1]}
     assert_close(updates, expected, 1e-5)
 
 
@@ -92,13 +103,13 @@ def test_uncentred_targets_are_learnt_as_fast_as_by_adamw():
 def test_what_it_cannot_precondition_gets_adamw(float64):
     def loss_fn(params, x):
         hidden = x @ jnp.tril(params["masked"]["kernel"]) * params["scale"]
-        odd = jnp.einsum("ij,ijo->o", jnp.ones((64, 128)), params["unlikely"]["kernel"])
+        odd = jnp.einsum("ij,ijo->o", jnp.ones((256, 32)), params["unlikely"]["kernel"])
         tied = (hidden + params["table"][np.arange(5)]) @ params["table"].T
         return jnp.sin(tied + odd).mean() + (x @ params["idle"]).mean() * 0
 
     params = {
         "masked": {"kernel": X[1, 0, :4]},
-        "unlikely": {"kernel": np.ones((64, 128, 1))},
+        "unlikely": {"kernel": np.ones((256, 32, 1))},
         "scale": X[1, 1, 0],
         "table": X[1, 2],
         "idle": np.zeros((4, 2)),  # A layer, as there must be one, but with no gradient.
@@ -124,6 +135,29 @@ def test_a_loss_scale_and_injected_hyperparameters_change_no_step():
     assert_close(train(dynamic_loss_scale(injected), layer_loss, LAYER, batches), expected, 1e-5)
 
 
+def side_by_side(params, x):
+    return sum(layer_loss(layer, x * (1 + int(name))) for name, layer in params.items())
+
+
+def test_layers_of_one_shape_each_get_the_step_that_they_would_alone(float64):
+    optimizer = auto_singd(0.1, clip_norm=None)
+    params = {str(i): optax.tree.scale(1 - 0.8 * i, LAYER) for i in range(3)}
+    together = train(optimizer, side_by_side, params, X)
+    for name, layer in params.items():
+        assert_close(together[name], train(optimizer, side_by_side, {name: layer}, X)[name])
+
+
+def test_more_layers_of_one_shape_add_no_products_to_the_update():
+    def n_products(n_layers):
+        optimizer, params = auto_singd(0.1), {str(i): LAYER for i in range(n_layers)}
+        state = optimizer.init(params)
+        _, grads, curvature = jax.eval_shape(value_and_grad(side_by_side, state), params, X[0])
+        traced = jax.make_jaxpr(optimizer.update)(grads, state, params, curvature=curvature)
+        return len(products_in(traced.jaxpr))
+
+    assert 0 < n_products(6) == n_products(2)
+
+
 def test_refreshes_grow_rarer():
     optimizer, refreshing = auto_singd(0.01), []
     step, carry = jax.jit(make_step(optimizer, layer_loss)), (LAYER, optimizer.init(LAYER))
@@ -131,13 +165,13 @@ def test_refreshes_grow_rarer():
         before, carry = carry[1][0].singd.factors, step(*carry, X[count % 3])
         if (carry[1][0].singd.factors["kernel"].factors != before["kernel"].factors).any():
             refreshing.append(count)
-    assert refreshing == [*range(30), *range(30, 100, 5), *range(100, 200, 10), 200, 220, 240]
+    assert refreshing == [*range(8), *range(8, 32, 4), *range(32, 128, 16), 128, 160, 192, 224]
 
 
 def test_wide_layers_get_sparser_factors():
     params = {"kernel": jax.ShapeDtypeStruct((512, 50_000), jnp.float32), "small": LAYER}
     factors = jax.eval_shape(auto_singd(0.1).init, params)[0].singd.factors
-    assert 4 * 128**2 + 50_000 <= factors["kernel"].factors.size < 120_000
+    assert 8 * 64**2 + 50_000 <= factors["kernel"].factors.size < 90_000
     assert factors["small/kernel"].factors.size == 5**2 + 3**2
 
 
@@ -218,13 +252,16 @@ def test_bad_options(name, value):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("split", [("model", None), (None, "model")])
+@pytest.mark.parametrize("n_outputs", [2, 6])
 @pytest.mark.devices(2)
-def test_a_kernel_may_be_split_along_an_explicit_axis(split):
-    def loss_fn(params, x):
-        return jnp.sin(jnp.dot(x, params["w"], out_sharding=jax.P())).mean()
+def test_a_kernel_may_be_split_along_an_explicit_axis(split, n_outputs):
+    def loss_fn(params, x, **options):
+        return jnp.sin(jnp.dot(x, params["w"], **options) + params["b"]).mean()
 
-    params, xs = {"w": np.float32(X[1, :6, 0].T)}, np.float32(X[:2, :, 0])
-    expected = train(auto_singd(0.1), lambda p, x: jnp.sin(x @ p["w"]).mean(), params, xs)
+    params = optax.tree.cast({"w": X[1, :n_outputs, 0].T, "b": X[2, :n_outputs, 0, 0]}, "float32")
+    xs = np.float32(X[:2, :, 0])
+    expected = train(auto_singd(0.1), loss_fn, params, xs)
     with jax.set_mesh(jax.make_mesh((2,), ("model",), (jax.sharding.AxisType.Explicit,))):
-        found = train(auto_singd(0.1), loss_fn, jax.device_put(params, jax.P(*split)), xs)
+        params = jax.device_put(params, {"w": jax.P(*split), "b": jax.P()})
+        found = train(auto_singd(0.1), partial(loss_fn, out_sharding=jax.P()), params, xs)
     assert_close(found, expected, 1e-5)

@@ -13,17 +13,20 @@ from jax.typing import ArrayLike, DTypeLike
 from flax_extra._internal.output import is_main_process
 from flax_extra.optimizer import _ranges
 from flax_extra.optimizer._singd import _auto_factors, _factors, _transform
-from flax_extra.optimizer._singd._auto_step import EPSILON, layer_step
+from flax_extra.optimizer._singd._auto_refresh import AutoRates, refreshed
+from flax_extra.optimizer._singd._auto_step import EPSILON, Moments, layer_steps
 from flax_extra.optimizer._singd._curvature import Curvature
 from flax_extra.optimizer._singd._kernels import Layer
 from flax_extra.optimizer._singd._layers import leaves_by_name
 from flax_extra.optimizer._singd._structures import BySize, Structure, as_structures
 from flax_extra.optimizer._singd._transform import KFACApprox, LossAverage, SINGDState
 
-_STRUCTURE = BySize(dense=160, blocks=8192)
-# From each step on: the steps between refreshes, and `lr_cov`. At the start the curvature changes
-# fast, and factors that lag behind it send a transformer's steps along its steepest directions.
-_PHASES = ((0, 1, 0.8), (30, 5, 0.8), (100, 10, 0.5), (200, 20, 0.5))
+# 65 is a width of 64 with a bias.
+_STRUCTURE = BySize(dense=65, blocks=8192)
+# From each step on, the steps between refreshes. At the start the curvature changes fast, and
+# factors that lag behind it send a transformer's steps along its steepest directions.
+_INTERVALS = {0: 1, 8: 4, 32: 16, 128: 32}
+_LR_COV = 0.8
 
 
 class AutoSINGDState(NamedTuple):
@@ -68,15 +71,15 @@ def auto_singd(
         momentum: The decay of the gradients' moving average, which is AdamW's `b1`.
         b2: The decay of AdamW's average of squared gradients.
         clip_norm: The limit on the gradients' global norm, or `None` for no clipping.
-        damping: Added to each factor's curvature, as a multiple of its mean eigenvalue. A batch
-            with few rows for the factor's size gets more.
+        damping: Added to the curvature of a layer's outputs, as a multiple of its mean
+            eigenvalue. That of its inputs gets five times as much, and a batch with few rows for
+            the factor's size gets more.
         alpha1: The momentum of the factors.
         update_every: The steps between refreshes of the factors. By default it is 1 for the
-            first 30 steps, 5 up to step 100, 10 up to step 200, and then 20.
-        lr_cov: The factors' learning rate, below 1, or a schedule of it. By default it is 0.8 up
-            to step 100, and then 0.5.
+            first 8 steps, 4 up to step 32, 16 up to step 128, and then 32.
+        lr_cov: The factors' learning rate, below 1, or a schedule of it. By default it is 0.8.
         structures: A pair, as for `singd`, for all layers. By default a factor is dense up to a
-            side of 160, block-diagonal up to 8,192, and diagonal beyond.
+            side of 65, block-diagonal up to 8,192, and diagonal beyond.
         kfac_approx: `"expand"` counts each position or token as a sample, and `"reduce"` pools
             them into one for each example.
         loss_average: The step does not depend on it. `None` only tells `value_and_grad` to sum
@@ -126,16 +129,16 @@ def auto_singd(
         return AutoSINGDState(singd, mu, nu, jnp.zeros((), jnp.int32))
 
     def advance(state: SINGDState, seen: _transform.Seen) -> SINGDState:
-        rate = _phase(state.count)[1] if lr_cov is None else lr_cov
+        rate = _LR_COV if lr_cov is None else lr_cov
         rate = rate(state.count) if callable(rate) else rate
-        rates = _auto_factors.AutoRates(damping, alpha1, rate)
+        rates = AutoRates(damping, alpha1, rate)
         factors = _factors.when(
             state.is_refreshing,
-            lambda: _auto_factors.refreshed(state.factors, seen, pair, state.count, rates),
+            lambda: refreshed(state.factors, seen, pair, state.count, rates),
             lambda: state.factors,
         )
         count = optax.safe_increment(state.count)
-        interval = _phase(count)[0] if update_every is None else update_every
+        interval = _interval(count) if update_every is None else update_every
         return SINGDState(count, count % interval == 0, factors, state.plan)
 
     def update(
@@ -167,8 +170,7 @@ def auto_singd(
         squares = leaves_by_name(optax.tree.bias_correction(nu, b2, n_steps))
 
         steps = {name: means[name] / (jnp.sqrt(squares[name]) + EPSILON) for name in means}
-        one_layer = functools.partial(layer_step, momentum)
-        steps |= _transform.by_layer(ahead, singd, seen, one_layer, means, squares)
+        steps |= layer_steps(Moments(ahead, means, squares), singd, seen, momentum)
         for name in _decaying(weights, seen):
             steps[name] += weight_decay * weights[name]
         updates = jax.tree.unflatten(jax.tree.structure(updates), list(steps.values()))
@@ -185,11 +187,12 @@ def _may_be_kernel(leaf: jax.Array) -> bool:
     return jnp.ndim(leaf) > 1 and leaf.size > 0 and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
-def _phase(count: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The default interval between refreshes, and `lr_cov`, at this step."""
-    starts, intervals, rates = map(jnp.array, zip(*_PHASES, strict=True))
-    index = (starts <= count).sum() - 1
-    return intervals[index], rates[index]
+def _interval(count: jax.Array) -> jax.Array:
+    """The default number of steps between refreshes, at this step."""
+    interval = jnp.ones_like(count)
+    for start, steps in _INTERVALS.items():
+        interval = jnp.where(count >= start, steps, interval)
+    return interval
 
 
 def _widened(leaf: jax.Array) -> jax.Array:

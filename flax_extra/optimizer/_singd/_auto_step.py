@@ -1,12 +1,18 @@
-"""The step that `auto_singd` takes for one layer."""
+"""The step that `auto_singd` takes for the layers that it preconditions."""
 
-from collections.abc import Sequence
+import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import auto_axes
 from jax.typing import ArrayLike
 
+from flax_extra.optimizer._singd._auto_factors import read_room
+from flax_extra.optimizer._singd._batching import map_alike
 from flax_extra.optimizer._singd._factors import Factors, Structures
+from flax_extra.optimizer._singd._transform import Seen, SINGDState
+from flax_extra.typing import PyTree
 
 EPSILON = 1e-8
 # A squared gradient below this share of its layer's mean is rounding noise, as an attention key's
@@ -18,68 +24,106 @@ _LENGTH = 1.6
 _AGREEMENT = 0.25
 # Muon's polynomial, which takes each singular value between 0 and 1 toward 1.
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
-_N_ITERATIONS = 2
 _TINY = 1e-30
 
 
-def layer_step(
-    momentum: ArrayLike,
-    structures: Structures,
-    factors: Factors,
-    ahead: Sequence[jax.Array],
-    means: Sequence[jax.Array],
-    squares: Sequence[jax.Array],
-) -> list[jax.Array]:
-    """Returns the step of a kernel and any bias, which are given as blocks of rows.
+class Moments(NamedTuple):
+    """Averages of the gradients, by path or as one layer's matrices.
 
-    Args:
-        momentum: The decay of the gradients' average.
-        structures: Those of `K` and `C`.
-        factors: The layer's factors.
+    Attributes:
         ahead: The Nesterov momentum.
         means: Adam's first moment.
         squares: Adam's second moment.
     """
-    square = jnp.concatenate(squares)
-    mean_square = square.mean()
+
+    ahead: PyTree
+    means: PyTree
+    squares: PyTree
+
+
+def layer_steps(
+    moments: Moments, state: SINGDState, seen: Seen, momentum: ArrayLike
+) -> dict[str, jax.Array]:
+    """Returns the steps of the kernels and biases of the layers that were seen, by their paths."""
+    compute = functools.partial(_layer_steps, seen)
+    names = (name for layer in seen for name in (layer.name, layer.bias) if name)
+    shardings = {name: jax.typeof(moments.means[name]).sharding for name in names}
+    if axes := jax.sharding.get_abstract_mesh().explicit_axes:
+        # A split kernel's product with itself has no explicit sharding, so XLA chooses.
+        compute = auto_axes(compute, axes=axes, out_sharding=shardings)
+    return compute(moments, state, momentum)
+
+
+def _layer_steps(
+    seen: Seen, moments: Moments, state: SINGDState, momentum: ArrayLike
+) -> dict[str, jax.Array]:
+    structures = state.plan.structures
+    layers = {}
+    for layer, found in seen.items():
+        room = state.factors[layer.name]._replace(momenta=None)
+        factors = read_room(room, layer, found.layout, structures)
+        matrices = (jnp.concatenate(found.layout.to_rows(layer, each), -2) for each in moments)
+        layers[layer] = found.layout.sizes(layer)[0], (factors, Moments(*matrices))
+
+    steps = {}
+    for layer, step in map_alike(functools.partial(_step, structures, momentum), layers).items():
+        rows = jnp.split(step, [step.shape[-2] - 1], -2) if layer.bias else [step]
+        for name, part in seen[layer].layout.from_rows(layer, rows).items():
+            like = moments.means[name]
+            steps[name] = part.astype(like.dtype).reshape(like.shape)
+    return steps
+
+
+def _step(structures: Structures, momentum: ArrayLike, layer: tuple[Factors, Moments]) -> jax.Array:
+    factors, moments = layer
+    mean_square = moments.squares.mean()
     # Entries near 1, so that their fourth powers neither overflow nor vanish.
-    gradient = jnp.concatenate(ahead) * jax.lax.rsqrt(mean_square + _TINY)
+    gradient = moments.ahead * jax.lax.rsqrt(mean_square + _TINY)
     direction = _direction(structures, factors, gradient)
     floor = _NOISE * mean_square + EPSILON**2
-    adam = jnp.concatenate(means) * jax.lax.rsqrt(square + floor)
+    adam = moments.means * jax.lax.rsqrt(moments.squares + floor)
     length = _root_mean_square(adam)
 
     # Whitening holds back the steepest directions, such as that of the data's mean, and the
     # weights may have far to go in those. Then the gradients agree, and Adam's step is long.
     length_of_noise = jnp.sqrt((1 - momentum) / (1 + momentum))
     share = jnp.clip((length - length_of_noise) / _AGREEMENT, 0, 1)
-    step = direction * (_LENGTH * length / _root_mean_square(direction)) + share * adam
-    return jnp.split(step, [len(ahead[0])]) if len(ahead) > 1 else [step]
+    step: jax.Array = direction * (_LENGTH * length / _root_mean_square(direction)) + share * adam
+    return step
 
 
 def _direction(structures: Structures, factors: Factors, gradient: jax.Array) -> jax.Array:
-    """`K orthogonalised(K' G C) C'`."""
+    """`K orthogonalised(K' G C) C'`, with only four products of the size of `G`."""
+    if len(gradient) < gradient.shape[1]:
+        flipped = factors._replace(k=factors.c, c=factors.k)
+        return _direction(structures[::-1], flipped, gradient.T).T
     of_k, of_c = structures
-    whitened = of_k.apply(of_c.apply(gradient, factors.c).T, factors.k)
-    rows = of_k.apply(_orthogonalised(whitened), factors.k, transpose=True)
-    return of_c.apply(rows.T, factors.c, transpose=True)
+    # The work is done on the shorter side, which is that of `C`.
+    rows = of_k.apply(gradient.T, factors.k).T
+    gram = rows.T @ rows
+    # Whitening magnifies the errors of an accelerator that rounds a product's operands.
+    with jax.default_matmul_precision("highest"):
+        gram = of_c.apply(of_c.apply(gram.T, factors.c).T, factors.c)
+    half = of_c.apply(_evening(gram).T, factors.c, transpose=True)
+    mixing = of_c.apply(half.T, factors.c, transpose=True)
+    return of_k.apply((rows @ mixing).T, factors.k, transpose=True).T
 
 
-def _orthogonalised(matrix: jax.Array) -> jax.Array:
-    """Evens out the larger singular values, and leaves the small ones in proportion."""
-    if len(matrix) > matrix.shape[1]:
-        return _orthogonalised(matrix.T).T
-    gram = matrix @ matrix.T
+def _evening(gram: jax.Array) -> jax.Array:
+    """From `W'W`, the matrix by which two Newton-Schulz iterations multiply `W`.
+
+    They even out its larger singular values, and leave the small ones in proportion.
+    """
     # This bounds the top singular value more tightly than Muon's norm, which saves an iteration.
-    bound = jnp.sqrt(jnp.square(gram).sum() + _TINY)
-    matrix *= jax.lax.rsqrt(bound)
-    gram /= bound
+    gram *= jax.lax.rsqrt(jnp.square(gram).sum() + _TINY)
+    first = _polynomial(gram)
+    return _polynomial(first @ gram @ first) @ first
+
+
+def _polynomial(gram: jax.Array) -> jax.Array:
+    """The matrix that one Newton-Schulz iteration multiplies by."""
     a, b, c = _NEWTON_SCHULZ
-    for iteration in range(_N_ITERATIONS):
-        if iteration:
-            gram = matrix @ matrix.T
-        matrix = a * matrix + (b * gram + c * (gram @ gram)) @ matrix
-    return matrix
+    return a * jnp.eye(len(gram), dtype=gram.dtype) + b * gram + c * (gram @ gram)
 
 
 def _root_mean_square(matrix: jax.Array) -> jax.Array:

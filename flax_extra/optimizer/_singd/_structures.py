@@ -127,13 +127,12 @@ class BlockDiagonal(Structure):
         return left @ right
 
     def apply(self, rows: jax.Array, matrix: Matrix, *, transpose: bool = False) -> jax.Array:
-        spec = "rbj,bij->rbi" if transpose else "rbi,bij->rbj"
-        product = jnp.einsum(spec, self._split(rows), matrix)
-        return product.reshape(len(rows), -1)[:, : rows.shape[1]]
+        product = jnp.matmul(matrix if transpose else matrix.mT, self._split(rows.T))
+        return product.reshape(-1, len(rows))[: rows.shape[1]].T
 
     def gram(self, rows: jax.Array) -> Matrix:
-        blocks = self._split(rows)
-        return jnp.einsum("rbi,rbj->bij", blocks, blocks)
+        blocks = self._split(rows.T)
+        return blocks @ blocks.mT
 
     def gram_of_product(self, rows: jax.Array, matrix: Matrix) -> Matrix:
         return matrix.mT @ self.gram(rows) @ matrix
@@ -145,10 +144,10 @@ class BlockDiagonal(Structure):
         return min(self.block, dim)
 
     def _split(self, array: jax.Array) -> jax.Array:
-        *leading, dim = array.shape
-        size = self._size(dim)
-        padded = jnp.pad(array, [(0, 0)] * len(leading) + [(0, -dim % size)])
-        return padded.reshape(*leading, -1, size)
+        """Cuts the first axis into blocks, which unlike the last moves no data."""
+        size = self._size(len(array))
+        padded = jnp.pad(array, [(0, -len(array) % size)] + [(0, 0)] * (array.ndim - 1))
+        return padded.reshape(-1, size, *array.shape[1:])
 
 
 @dataclass(frozen=True)

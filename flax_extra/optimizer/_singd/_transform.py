@@ -214,7 +214,7 @@ def scale_by_singd(
         count = optax.safe_increment(state.count)
         state = SINGDState(count, count % update_every == 0, factors, state.plan)
         grads = leaves_by_name(updates)
-        grads |= by_layer(grads, state, seen, _factors.precondition)
+        grads |= _preconditioned(grads, state, seen)
         return jax.tree.unflatten(jax.tree.structure(updates), list(grads.values())), state
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -321,26 +321,18 @@ def _refreshed(
     return _factors.when(state.is_refreshing, refresh_all, lambda: state.factors)
 
 
-def by_layer(
-    grads: Mapping[str, jax.Array],
-    state: SINGDState,
-    seen: Seen,
-    precondition: Callable[..., list[jax.Array]],
-    *others: Mapping[str, jax.Array],
+def _preconditioned(
+    grads: Mapping[str, jax.Array], state: SINGDState, seen: Seen
 ) -> dict[str, jax.Array]:
-    """The kernels and biases of the layers that were seen, each layer through `precondition`.
-
-    That also gets the layer's part of each of `others`, which are shaped like `grads`.
-    """
-    one_layer = functools.partial(precondition, state.plan.structures)
+    """The kernels and biases of the layers that were seen."""
+    one_layer = functools.partial(_factors.precondition, state.plan.structures)
     found = {}
     for layer, statistics in seen.items():
         layout = statistics.layout
         factors = load_factors(state, layer, layout)
         rows = layout.to_rows(layer, grads)
         rows = optax.tree.cast(rows, jnp.result_type(*rows, *jax.tree.leaves(factors)))
-        more = (layout.to_rows(layer, other) for other in others)
-        rows = _factors.over_stack(one_layer, layout.n_stacked)(factors, rows, *more)
+        rows = _factors.over_stack(one_layer, layout.n_stacked)(factors, rows)
         for name, grad in layout.from_rows(layer, rows).items():
             found[name] = grad.astype(grads[name].dtype).reshape(grads[name].shape)
     return found
