@@ -4,10 +4,11 @@
 
 Each optimizer gets the same number of runs to tune its rate, and then races on three seeds that
 the tuning did not use. Muon and auto_singd run on shorter schedules, and so does AdamW, as a
-control. Times leave out evaluation, and compilation, which is shown apart.
+control. Times leave out evaluation and compilation.
 """
 
 import argparse
+import itertools
 import math
 import statistics
 import sys
@@ -18,18 +19,18 @@ from benchmarks.optimizers import workloads
 from benchmarks.optimizers.plot import plot_races
 from benchmarks.optimizers.recipes import RECIPES, make_optimizer
 
-WORKLOADS = {"cnn": workloads.cnn, "gpt2": workloads.gpt2}
 # Each optimizer tries its lowest rate, and four doublings of it.
 LOWEST_RATES, N_RATES = {"AdamW": 2.5e-3, "Muon": 5e-3, "auto_singd": 5e-3}, 5
 # In each round of tuning, how many of the best rates go on, and the seed that they then run on.
 ROUNDS = ((N_RATES, 0), (2, 1))
 RACE_SEEDS = (13, 14, 15)
 # The schedules' lengths, as shares of AdamW's. Each optimizer is tuned on its first.
-SHARES = {"AdamW": (1.0, 0.6), "Muon": (0.5, 0.4, 0.6, 0.75), "auto_singd": (0.5, 0.4, 0.6, 0.75)}
+SHORTER = (0.5, 0.33, 0.4, 0.6, 0.75)
+SHARES = {"AdamW": (1.0, 0.6), "Muon": SHORTER, "auto_singd": SHORTER}
 N_EVALUATIONS = 50
 COLUMNS = (
-    *("Optimizer", "Rate", "Schedule", "Final score", "Met the target", "Steps", "Time"),
-    *("A step", "Compilation"),
+    *("Optimizer", "Rate", "Schedule", "Final score", "Loss", "Met the target", "Steps", "Time"),
+    "A step",
 )
 
 
@@ -75,6 +76,25 @@ def seconds_a_step(run):
     return run.curve[-1].seconds / (run.curve[-1].step - 1)
 
 
+def final_loss(runs):
+    return statistics.fmean(run.curve[-1].loss for run in runs)
+
+
+def steps_to_muons_loss(runs):
+    """How long a schedule auto_singd needs to end where Muon does on the one it was tuned on."""
+    n_muon = next(n_steps for name, n_steps in runs if name == "Muon")
+    target = final_loss(runs["Muon", n_muon])
+    ours = sorted(
+        (n / n_muon, final_loss(runs[name, n])) for name, n in runs if name == "auto_singd"
+    )
+    if ours[0][1] <= target:
+        return f"at most {ours[0][0]:.2f}"
+    for (short, above), (long, below) in itertools.pairwise(ours):
+        if below <= target:
+            return f"{short + (long - short) * (above - target) / (above - below):.2f}"
+    return f"more than {ours[-1][0]:.2f}"
+
+
 def describe(workload, runs, baselines):
     pairs = list(zip(runs, baselines, strict=True))
     steps, times = zip(*(ratios_to_target(workload, *pair) for pair in pairs), strict=True)
@@ -82,9 +102,9 @@ def describe(workload, runs, baselines):
     medians = map(statistics.median, (steps, times, costs))
     return [
         ", ".join(workload.spell(workload.score(run.curve[-1])) for run in runs),
+        f"{final_loss(runs):.3f}",
         f"{sum(map(math.isfinite, steps))} of {len(runs)}",
         *(f"{median:.2f}" if math.isfinite(median) else "missed" for median in medians),
-        f"{runs[0].compile_seconds:.1f} s",  # The later seeds share its program.
     ]
 
 
@@ -96,13 +116,14 @@ def print_table(workload, rates, runs):
     print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     for name, n_steps in sorted(runs, key=lambda entrant: (entrant[0], -entrant[1])):
         cells = describe(workload, runs[name, n_steps], baselines)
-        print(f"| {name} | {rates[name]:g} | {n_steps} | {' | '.join(cells)} |", flush=True)
+        print(f"| {name} | {rates[name]:g} | {n_steps} | {' | '.join(cells)} |")
+    print(f"\nauto_singd needs {steps_to_muons_loss(runs)} times Muon's steps.", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     workloads.add_data_arguments(parser)
-    parser.add_argument("--only", choices=WORKLOADS, help="race on one model")
+    parser.add_argument("--only", choices=workloads.BY_NAME, help="race on one model")
     parser.add_argument("--steps", type=int, default=1000, help="the length of AdamW's schedule")
     parser.add_argument("--rates", type=float, nargs=3, help="skip the tuning, and use these")
     parser.add_argument("--plot", type=Path, default=Path("race.png"), help="the picture to write")
@@ -111,7 +132,7 @@ def main():
         parser.error(f"--steps must be at least 10, but got {args.steps}")
     if not args.plot.parent.is_dir():
         parser.error(f"--plot is in {args.plot.parent}, which is not a folder: create it")
-    makers = [WORKLOADS[args.only]] if args.only else list(WORKLOADS.values())
+    makers = [workloads.BY_NAME[args.only]] if args.only else list(workloads.BY_NAME.values())
 
     races = []
     for workload in workloads.load(parser, args, makers):

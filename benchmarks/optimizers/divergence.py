@@ -13,7 +13,6 @@ from benchmarks.machine import describe_machine
 from benchmarks.optimizers import workloads
 from benchmarks.optimizers.recipes import make_optimizer
 
-WORKLOADS = {"cnn": workloads.cnn, "gpt2": workloads.gpt2, "rnnlm": workloads.rnnlm}
 RATES = (2e-3, 6e-3, 2e-2, 6e-2)
 PRECISIONS = {20: None, 21: None, 22: "bfloat16"}  # By seed.
 
@@ -30,12 +29,12 @@ def describe(run):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     workloads.add_data_arguments(parser)
-    parser.add_argument("--only", choices=WORKLOADS, help="train one model")
+    parser.add_argument("--only", choices=workloads.BY_NAME, help="train one model")
     parser.add_argument("--steps", type=int, default=400, help="the length of each run")
     args = parser.parse_args()
     if args.steps < 20:
         parser.error(f"--steps must be at least 20, but got {args.steps}")
-    makers = [WORKLOADS[args.only]] if args.only else list(WORKLOADS.values())
+    makers = [workloads.BY_NAME[args.only]] if args.only else list(workloads.BY_NAME.values())
     chosen, verdicts = workloads.load(parser, args, makers), []
 
     seeds = (f"Seed {seed}, {precision or 'float32'}" for seed, precision in PRECISIONS.items())

@@ -11,6 +11,7 @@ WARMUP = 0.1
 ADAMW_OPTIONS = {
     "CNN": {"b1": 0.8, "b2": 0.99, "weight_decay": 0.2},
     "GPT2": {"b1": 0.9, "b2": 0.99, "weight_decay": 0.1},
+    "RNNLM": {"b1": 0.85, "b2": 0.99, "weight_decay": 0.2},
     "suite": {"b1": 0.85, "b2": 0.99, "weight_decay": 0.2},  # As auto_singd has them.
 }
 
@@ -44,7 +45,7 @@ def muon(rate, workload):
 def _as_matrix(path, leaf):
     """Muon takes the hidden kernels, and leaves embeddings, norms, biases and the head to AdamW."""
     name = jax.tree_util.keystr(path)
-    if "kernel" not in name or "head" in name:
+    if "kernel" not in name or "head" in name or name.startswith("['output']"):
         return None
     if leaf.ndim == 3 and "'out'" not in name:  # Attention's inputs, by heads and features.
         return MuonDimensionNumbers(0, (1, 2))

@@ -42,7 +42,6 @@ class Run(NamedTuple):
     """A run that diverged ends with a point whose metrics are NaN."""
 
     curve: list[Point]
-    compile_seconds: float
 
 
 class Workload(NamedTuple):
@@ -68,7 +67,8 @@ class Workload(NamedTuple):
         task = TrainTask(self.model.apply, optimizer, cross_entropy, data, precision=precision)
         settings = {"n_steps": n_steps, "n_steps_per_checkpoint": interval, "stdout": False}
         loop = TrainLoop(self.model.init, task, jax.random.key(seed), devices=1, **settings)
-        compile_seconds, seconds, curve = next(loop).elapsed_time, 0.0, []
+        next(loop)  # The first step compiles.
+        seconds, curve = 0.0, []
         try:
             for checkpoint in loop:
                 seconds += checkpoint.elapsed_time
@@ -77,7 +77,7 @@ class Workload(NamedTuple):
                 curve.append(Point(checkpoint.step, seconds, *metrics))
         except FloatingPointError:
             curve.append(Point(n_steps, seconds, math.nan, math.nan))
-        return Run(curve, compile_seconds)
+        return Run(curve)
 
 
 def cnn(args):
@@ -96,6 +96,9 @@ def gpt2(args):
 def rnnlm(args):
     model = RNNLM(vocab_size=256, d_model=64)  # It shifts its inputs by itself.
     return _on_text("RNNLM", model, args.text, lambda windows: (windows[:, 1:],) * 2)
+
+
+BY_NAME = {"cnn": cnn, "gpt2": gpt2, "rnnlm": rnnlm}  # No default may be tuned on the last.
 
 
 def _on_text(name, model, path, as_pair):

@@ -9,7 +9,7 @@ from benchmarks.peers import loops
 from benchmarks.peers.race import Peer, Race
 
 RATE = 1e-3
-N_SETTLING_STEPS, N_BATCHES = 200, 40  # A turn then has two refreshes.
+N_SETTLING_STEPS, N_BATCHES = 128, 32  # A turn then has one refresh.
 IMAGES = loops.random_batches(N_BATCHES, (256, 28, 28, 1))
 TOKENS = np.random.default_rng(0).integers(0, 256, (N_BATCHES, 16, workloads.WINDOW), np.int32)
 MODELS = {
