@@ -131,8 +131,11 @@ class BlockDiagonal(Structure):
         return product.reshape(-1, len(rows))[: rows.shape[1]].T
 
     def gram(self, rows: jax.Array) -> Matrix:
-        blocks = self._split(rows.T)
-        return blocks @ blocks.mT
+        # With many rows, to transpose each block is quicker than to transpose the whole.
+        size = self._size(rows.shape[1])
+        padded = jnp.pad(rows, [(0, 0), (0, -rows.shape[1] % size)])
+        blocks = padded.reshape(len(rows), -1, size)
+        return jnp.einsum("rbi,rbj->bij", blocks, blocks)
 
     def gram_of_product(self, rows: jax.Array, matrix: Matrix) -> Matrix:
         return matrix.mT @ self.gram(rows) @ matrix
