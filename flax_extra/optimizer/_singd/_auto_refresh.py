@@ -93,9 +93,8 @@ def refreshed(
 
     new: dict[_Key, _Learnt] = {}
     for (structure, dim), group in groups.items():
-        for key, learnt in map_alike(
-            functools.partial(_step, structure, dim, rates), group
-        ).items():
+        step = functools.partial(_step, structure, dim, rates)
+        for key, learnt in map_alike(step, group).items():
             new[key] = jax.tree.map(_unpadded, learnt, old[key])
 
     updated = dict(rooms)

@@ -186,9 +186,6 @@ class BySize(Structure):
     def weighted_gram(self, matrix: Matrix, weights: jax.Array) -> Matrix:
         return self._for(len(weights)).weighted_gram(matrix, weights)
 
-    def mean_diagonal(self, matrix: Matrix, dim: int) -> jax.Array:
-        return self._for(dim).mean_diagonal(matrix, dim)
-
     def _for(self, dim: int) -> Structure:
         if dim <= self.dense:
             return Dense()
