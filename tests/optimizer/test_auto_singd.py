@@ -66,25 +66,39 @@ def test_a_layer_steps_along_the_damped_inverses_of_its_curvature(
     direction = k @ (left * values) @ right @ c.T
     # The gradient never changes, so Adam's step is all but its sign, and is added in full.
     adam = gradient / np.sqrt(gradient**2 + 1e-6 * np.mean(gradient**2))
-    expected = -1.6 * np.linalg.norm(adam) * direction / np.linalg.norm(direction) - adam
+    agreement = np.sqrt(np.mean(adam**2)) - np.sqrt(0.15 / 1.85)
+    length = 1.6 * (1 + 2.5 * agreement) * np.linalg.norm(adam)
+    expected = -length * direction / np.linalg.norm(direction) - adam
     expected = {"kernel": expected[:-1] - 0.5 * layer["kernel"], "bias": expected[-1]}
     assert_close(updates, expected, 1e-5)
 
 
-def test_gradients_that_disagree_get_none_of_adams_step(float64):
-    params, adam = {"kernel": LAYER["kernel"]}, optax.adam(0.1, 0.85, 0.99)
+def linear_steps(inputs):
+    """The last steps of auto_singd and of Adam, on a loss whose gradient each input sets."""
+    params, adam = {"kernel": np.zeros((inputs.shape[-1],) * 2)}, optax.adam(0.1, 0.85, 0.99)
     optimizer = auto_singd(0.1, weight_decay=0.0, clip_norm=None)
 
     @jax.jit
     def step(ours, theirs, x):
-        _, grads, curvature = value_and_grad(lambda p: (x @ p["kernel"]).sum(), ours)(params)
+        _, grads, curvature = value_and_grad(lambda p: jnp.trace(x @ p["kernel"]), ours)(params)
         found = optimizer.update(grads, ours, params, curvature=curvature)
         return found, adam.update(grads, theirs)
 
     ours, theirs = optimizer.init(params), adam.init(params)
-    for sign in [1, -1] * 5:
-        (found, ours), (expected, theirs) = step(ours, theirs, sign * X[0])
-    np.testing.assert_allclose(optax.tree.norm(found), 1.6 * optax.tree.norm(expected), rtol=1e-4)
+    for x in inputs:
+        (found, ours), (expected, theirs) = step(ours, theirs, x)
+    return found["kernel"], expected["kernel"]
+
+
+def test_gradients_that_disagree_step_no_further_than_a_multiple_of_adams_length(float64):
+    found, adam = linear_steps(np.array([X[0, 0, :4], -X[0, 0, :4]] * 5))
+    np.testing.assert_allclose(np.linalg.norm(found), 1.6 * np.linalg.norm(adam), rtol=1e-4)
+
+
+@pytest.mark.parametrize("n_steps", [1, 3, 10, 100])
+def test_noise_is_not_taken_for_agreement_while_the_momentum_is_young(float64, n_steps):
+    found, adam = linear_steps(np.random.default_rng(0).normal(size=(n_steps, 64, 64)))
+    np.testing.assert_allclose(np.linalg.norm(found), 1.6 * np.linalg.norm(adam), rtol=0.02)
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from flax_extra._internal.output import is_main_process
 from flax_extra.optimizer import _ranges
 from flax_extra.optimizer._singd import _auto_factors, _factors, _transform
 from flax_extra.optimizer._singd._auto_refresh import AutoRates, refreshed
-from flax_extra.optimizer._singd._auto_step import EPSILON, Moments, layer_steps
+from flax_extra.optimizer._singd._auto_step import EPSILON, Moments, layer_steps, length_of_noise
 from flax_extra.optimizer._singd._curvature import Curvature
 from flax_extra.optimizer._singd._kernels import Layer
 from flax_extra.optimizer._singd._layers import leaves_by_name
@@ -60,10 +60,10 @@ def auto_singd(
 
     A layer is an array that multiplies or convolves its inputs, whatever its name or orientation,
     with the bias that is added to the result. It steps along its Nesterov momentum, preconditioned
-    and orthogonalised, for a length that follows AdamW's. While its gradients agree, it takes
-    AdamW's step as well. Embeddings, norms and kernels that are altered before their use get
-    AdamW alone, and a model with no layer is an error. `update` needs the parameters, and the
-    `curvature` that `value_and_grad` returns.
+    and orthogonalised, for a length that follows AdamW's. While its gradients agree, it goes
+    further, and takes AdamW's step as well. Embeddings, norms and kernels that are altered before
+    their use get AdamW alone, and a model with no layer is an error. `update` needs the
+    parameters, and the `curvature` that `value_and_grad` returns.
 
     Args:
         learning_rate: A number or a schedule, on AdamW's scale.
@@ -170,7 +170,8 @@ def auto_singd(
         squares = leaves_by_name(optax.tree.bias_correction(nu, b2, n_steps))
 
         steps = {name: means[name] / (jnp.sqrt(squares[name]) + EPSILON) for name in means}
-        steps |= layer_steps(Moments(ahead, means, squares), singd, seen, momentum)
+        noise = length_of_noise(momentum, n_steps)
+        steps |= layer_steps(Moments(ahead, means, squares), singd, seen, noise)
         for name in _decaying(weights, seen):
             steps[name] += weight_decay * weights[name]
         updates = jax.tree.unflatten(jax.tree.structure(updates), list(steps.values()))

@@ -20,8 +20,11 @@ EPSILON = 1e-8
 _NOISE = 1e-6
 # The preconditioned step avoids the steep directions, so it can go this much further than Adam's.
 _LENGTH = 1.6
-# Adam's step is added in full once its root mean square is this far above that of pure noise.
-_AGREEMENT = 0.25
+# A layer's agreement is how far the root mean square of Adam's step is above that of pure noise.
+# The preconditioned step grows by this multiple of it,
+_STRETCH = 2.5
+# and between these two, Adam's step is added. Any sooner, it sets an LSTM back at a high rate.
+_SOME_OF_ADAM, _ALL_OF_ADAM = 0.35, 0.6
 # Muon's polynomial, which takes each singular value between 0 and 1 toward 1.
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 _TINY = 1e-30
@@ -41,8 +44,14 @@ class Moments(NamedTuple):
     squares: PyTree
 
 
+def length_of_noise(momentum: ArrayLike, n_steps: jax.Array) -> jax.Array:
+    """The root mean square of Adam's step after this many gradients that are pure noise."""
+    unfilled = momentum**n_steps
+    return jnp.sqrt((1 - momentum) / (1 + momentum) * (1 + unfilled) / (1 - unfilled))
+
+
 def layer_steps(
-    moments: Moments, state: SINGDState, seen: Seen, momentum: ArrayLike
+    moments: Moments, state: SINGDState, seen: Seen, noise: jax.Array
 ) -> dict[str, jax.Array]:
     """Returns the steps of the kernels and biases of the layers that were seen, by their paths."""
     compute = functools.partial(_layer_steps, seen)
@@ -51,11 +60,11 @@ def layer_steps(
     if axes := jax.sharding.get_abstract_mesh().explicit_axes:
         # A split kernel's product with itself has no explicit sharding, so XLA chooses.
         compute = auto_axes(compute, axes=axes, out_sharding=shardings)
-    return compute(moments, state, momentum)
+    return compute(moments, state, noise)
 
 
 def _layer_steps(
-    seen: Seen, moments: Moments, state: SINGDState, momentum: ArrayLike
+    seen: Seen, moments: Moments, state: SINGDState, noise: jax.Array
 ) -> dict[str, jax.Array]:
     structures = state.plan.structures
     layers = {}
@@ -66,7 +75,7 @@ def _layer_steps(
         layers[layer] = found.layout.sizes(layer)[0], (factors, Moments(*matrices))
 
     steps = {}
-    for layer, step in map_alike(functools.partial(_step, structures, momentum), layers).items():
+    for layer, step in map_alike(functools.partial(_step, structures, noise), layers).items():
         rows = jnp.split(step, [step.shape[-2] - 1], -2) if layer.bias else [step]
         for name, part in seen[layer].layout.from_rows(layer, rows).items():
             like = moments.means[name]
@@ -74,7 +83,7 @@ def _layer_steps(
     return steps
 
 
-def _step(structures: Structures, momentum: ArrayLike, layer: tuple[Factors, Moments]) -> jax.Array:
+def _step(structures: Structures, noise: jax.Array, layer: tuple[Factors, Moments]) -> jax.Array:
     factors, moments = layer
     mean_square = moments.squares.mean()
     # Entries near 1, so that their fourth powers neither overflow nor vanish.
@@ -84,11 +93,12 @@ def _step(structures: Structures, momentum: ArrayLike, layer: tuple[Factors, Mom
     adam = moments.means * jax.lax.rsqrt(moments.squares + floor)
     length = _root_mean_square(adam)
 
+    agreement = jnp.maximum(jnp.minimum(length, 1) - noise, 0).astype(length.dtype)
+    length *= _LENGTH * (1 + _STRETCH * agreement)
     # Whitening holds back the steepest directions, such as that of the data's mean, and the
-    # weights may have far to go in those. Then the gradients agree, and Adam's step is long.
-    length_of_noise = jnp.sqrt((1 - momentum) / (1 + momentum))
-    share = jnp.clip((length - length_of_noise) / _AGREEMENT, 0, 1)
-    step: jax.Array = direction * (_LENGTH * length / _root_mean_square(direction)) + share * adam
+    # weights may have far to go in those. Then the gradients agree, and Adam's step is added.
+    share = jnp.clip((agreement - _SOME_OF_ADAM) / (_ALL_OF_ADAM - _SOME_OF_ADAM), 0, 1)
+    step: jax.Array = direction * (length / _root_mean_square(direction)) + share * adam
     return step
 
 
