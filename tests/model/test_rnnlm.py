@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from flax_extra.model import RNNLM
-from flax_extra.optimizer import label_by_layer, singd, value_and_grad
+from flax_extra.optimizer import auto_singd, label_by_layer, singd, value_and_grad
 from flax_extra.precision import Policy
+from tests.equations import equations
 from tests.model import compare
 
 MODEL = RNNLM(vocab_size=11, d_model=8)
@@ -118,6 +119,25 @@ def test_singd_sees_every_layer(variables):
     found = curvature(MODEL)
     assert sum(statistics is not None for statistics in found.values()) == 6
     compare.assert_close(found, curvature(MODEL.clone(tuned=False)))
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the path is tuned for CPUs")
+def test_between_refreshes_singd_keeps_the_tuned_gradient(variables, stock_gradient):
+    params = variables["params"]
+
+    def gradient(state):
+        return value_and_grad(lambda p: loss({"params": p}, TOKENS), state)(params)[1]
+
+    refreshing = auto_singd(0.1).init(params)
+    between = jax.tree.map(lambda leaf: leaf & False if leaf.dtype == bool else leaf, refreshing)
+    for state in (refreshing, between):
+        compare.assert_close(jax.jit(gradient)(state), stock_gradient["params"])
+
+    def writes_in_place(jaxpr):
+        return any(eqn.primitive.name == "dynamic_update_slice" for eqn in equations(jaxpr))
+
+    [either] = [e for e in jax.make_jaxpr(gradient)(between).eqns if e.primitive.name == "cond"]
+    assert [writes_in_place(branch) for branch in either.params["branches"]] == [True, False]
 
 
 def test_half_precision_reaches_every_matrix_product(variables, stock_gradient):

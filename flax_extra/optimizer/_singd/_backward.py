@@ -95,9 +95,9 @@ class Backward:
             return outputs, grads, curvature
 
         refreshes = _any_refresh(self._groups)
-        if any(use.is_recomputed or _statistics.is_in_layer_scan(use) for use in self._uses):
-            # A conditional after the pass would hold every layer's recording until then, which is
-            # the memory that `remat` is there to save. So the whole pass goes inside it.
+        if any(use.is_tap_costly or _statistics.is_in_layer_scan(use) for use in self._uses):
+            # With a conditional after the pass, every step would hold all layers' recordings and
+            # do without the model's tuned gradients. So the whole pass goes inside it.
             both = self._either_pass(refreshes, lambda: tapped_pass(len(schedules) > 1))
         else:
             both = tapped_pass(conditional=True)

@@ -61,6 +61,7 @@ class Scope(NamedTuple):
     site: _jaxpr.Site = ()
     lengths: tuple[int, ...] = ()  # Of the scans, from the outside in.
     is_recomputed: bool = False
+    is_tuned: bool = False  # In a transparent `custom_vjp`, whose quicker rules a tap drops.
     is_backward: bool = False  # In a backward pass of the loss's own, from a `jax.grad` inside it.
 
     def at(self, index: int, eqn: JaxprEqn) -> "Scope":
@@ -69,6 +70,7 @@ class Scope(NamedTuple):
             (*self.site, index),
             (*self.lengths, eqn.params["length"]) if name == "scan" else self.lengths,
             self.is_recomputed or name == "remat2",
+            self.is_tuned or name == "custom_vjp_call",
             self.is_backward or "transpose(" in str(eqn.source_info.name_stack),
         )
 

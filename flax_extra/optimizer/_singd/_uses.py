@@ -28,7 +28,7 @@ class Use(NamedTuple):
         axes: For each axis of that operand, the kernel's axis that it is.
         columns: The layer's part of the outputs, where kernels were joined side by side.
         loops: The scans around the equation, from the outside in.
-        is_recomputed: Whether it is under `remat`.
+        is_tap_costly: Whether a tap undoes what `remat`, or a hand-written backward pass, saves.
     """
 
     layer: Layer
@@ -39,7 +39,7 @@ class Use(NamedTuple):
     axes: tuple[int, ...]
     columns: tuple[int, int] | None
     loops: tuple[EnclosingScan, ...]
-    is_recomputed: bool
+    is_tap_costly: bool
 
     @property
     def is_lookup(self) -> bool:
@@ -94,7 +94,8 @@ def as_use(contact: Contact, layer: Layer) -> Use | None:
     loops = tuple(
         EnclosingScan(n, depth in origin.sliced_by) for depth, n in enumerate(scope.lengths)
     )
-    return Use(layer, layout, scope.site, eqn, operand, axes, columns, loops, scope.is_recomputed)
+    is_tap_costly = scope.is_recomputed or scope.is_tuned
+    return Use(layer, layout, scope.site, eqn, operand, axes, columns, loops, is_tap_costly)
 
 
 def _layout(eqn: JaxprEqn, operand: int, axes: tuple[int, ...]) -> KernelLayout | None:
