@@ -2,9 +2,9 @@
 
     python -m benchmarks.optimizers --text tiny_shakespeare.txt --plot race.png
 
-Each optimizer gets the same number of runs to tune its rate, and then races on three seeds that
-the tuning did not use. Muon and auto_singd run on shorter schedules, and so does AdamW, as a
-control. Times leave out evaluation and compilation.
+Each optimizer tunes its rate in the same way, and then races on three seeds that the tuning did
+not use. Muon and auto_singd run on shorter schedules, and so does AdamW, as a control.
+Times leave out evaluation and compilation.
 """
 
 import argparse
@@ -19,10 +19,9 @@ from benchmarks.optimizers import workloads
 from benchmarks.optimizers.plot import plot_races
 from benchmarks.optimizers.recipes import RECIPES, make_optimizer
 
-# Each optimizer tries its lowest rate, and four doublings of it.
+# Each optimizer tries its lowest rate and four doublings of it, and goes on past an end that wins.
 LOWEST_RATES, N_RATES = {"AdamW": 2.5e-3, "Muon": 5e-3, "auto_singd": 5e-3}, 5
-# In each round of tuning, how many of the best rates go on, and the seed that they then run on.
-ROUNDS = ((N_RATES, 0), (2, 1))
+MOST_RATES = 8
 RACE_SEEDS = (13, 14, 15)
 # The schedules' lengths, as shares of AdamW's. Each optimizer is tuned on its first.
 SHORTER = (0.5, 0.33, 0.4, 0.6, 0.75)
@@ -36,16 +35,24 @@ COLUMNS = (
 
 def tune(workload, name, n_steps):
     """Returns the rate with the best mean validation score at the end of the schedule."""
-    scores = {LOWEST_RATES[name] * 2**doublings: [] for doublings in range(N_RATES)}
-    for n_kept, seed in ROUNDS:
-        scores = dict(list(scores.items())[:n_kept])
-        for rate, found in scores.items():
-            optimizer = make_optimizer(name, workload.name, rate, n_steps)
-            found.append(workload.score(workload.run(optimizer, seed, n_steps, n_steps).curve[-1]))
-            report = f"{workload.name}, {name} at {rate:g}, seed {seed}:"
-            print(report, workload.spell(found[-1]), file=sys.stderr, flush=True)
-        scores = dict(sorted(scores.items(), key=lambda item: -sum(item[1])))
-    return next(iter(scores))
+
+    def score(rate, seed):
+        optimizer = make_optimizer(name, workload.name, rate, n_steps)
+        found = workload.score(workload.run(optimizer, seed, n_steps, n_steps).curve[-1])
+        report = f"{workload.name}, {name} at {rate:g}, seed {seed}: {workload.spell(found)}"
+        print(report, file=sys.stderr, flush=True)
+        return found
+
+    rates = [LOWEST_RATES[name] * 2**doublings for doublings in range(N_RATES)]
+    scores = {rate: score(rate, seed=0) for rate in rates}
+    while len(scores) < MOST_RATES:
+        best = max(scores, key=scores.get)
+        if min(scores) < best < max(scores):
+            break
+        beyond = best / 2 if best == min(scores) else best * 2
+        scores[beyond] = score(beyond, seed=0)
+    finalists = sorted(scores, key=scores.get)[-2:]
+    return max(finalists, key=lambda rate: scores[rate] + score(rate, seed=1))
 
 
 def race(workload, rates, n_full):

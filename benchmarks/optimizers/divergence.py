@@ -1,4 +1,4 @@
-"""Counts the runs of auto_singd that go wrong: 3 models, 4 rates and 3 seeds.
+"""Counts the runs of auto_singd that go wrong: 4 models, 4 rates and 3 seeds.
 
     python -m benchmarks.optimizers.divergence --text tiny_shakespeare.txt
 

@@ -12,6 +12,7 @@ ADAMW_OPTIONS = {
     "CNN": {"b1": 0.8, "b2": 0.99, "weight_decay": 0.2},
     "GPT2": {"b1": 0.9, "b2": 0.99, "weight_decay": 0.1},
     "RNNLM": {"b1": 0.85, "b2": 0.99, "weight_decay": 0.2},
+    "ViT": {"b1": 0.85, "b2": 0.99, "weight_decay": 0.2},
     "suite": {"b1": 0.85, "b2": 0.99, "weight_decay": 0.2},  # As auto_singd has them.
 }
 

@@ -29,6 +29,19 @@ class CNN(nn.Module):
         return nn.Dense(10, name="head")(x)
 
 
+class ViT(nn.Module):
+    """Two blocks of width 64 over an image's 16 patches."""
+
+    @nn.compact
+    def __call__(self, images):
+        patches = images.reshape(-1, 4, 7, 4, 7).swapaxes(2, 3).reshape(-1, 16, 49)
+        x = nn.Dense(64)(patches) + self.param("positions", nn.initializers.normal(0.02), (16, 64))
+        for _ in range(2):
+            x += nn.MultiHeadDotProductAttention(4)(nn.LayerNorm()(x))
+            x += nn.Dense(64)(nn.gelu(nn.Dense(128)(nn.LayerNorm()(x))))
+        return nn.Dense(10, name="head")(nn.LayerNorm()(x).mean(1))
+
+
 class Point(NamedTuple):
     """The validation metrics after a step. `seconds` leaves out evaluation and compilation."""
 
@@ -81,12 +94,7 @@ class Workload(NamedTuple):
 
 
 def cnn(args):
-    images = read_idx(args.fashion_mnist / "train-images-idx3-ubyte.gz")[..., None]
-    images = (images.astype(np.float32) / 255 - 0.286) / 0.353
-    labels = read_idx(args.fashion_mnist / "train-labels-idx1-ubyte.gz").astype(np.int32)
-    cut = -N_VALIDATION_IMAGES
-    validate = _validation(CNN(), images[cut:], labels[cut:], 250)
-    return Workload("CNN", CNN(), (images[:cut], labels[:cut]), 256, validate, "accuracy")
+    return _on_images("CNN", CNN(), args.fashion_mnist, 256, "accuracy")
 
 
 def gpt2(args):
@@ -98,7 +106,22 @@ def rnnlm(args):
     return _on_text("RNNLM", model, args.text, lambda windows: (windows[:, 1:],) * 2)
 
 
-BY_NAME = {"cnn": cnn, "gpt2": gpt2, "rnnlm": rnnlm}  # No default may be tuned on the last.
+def vit(args):
+    return _on_images("ViT", ViT(), args.fashion_mnist, 64, "loss")
+
+
+# No default may be tuned on the last.
+BY_NAME = {"cnn": cnn, "gpt2": gpt2, "rnnlm": rnnlm, "vit": vit}
+
+
+def _on_images(name, model, folder, batch_size, metric):
+    """Trains on Fashion-MNIST's first 50,000 training images, and validates on the others."""
+    images = read_idx(folder / "train-images-idx3-ubyte.gz")[..., None]
+    images = (images.astype(np.float32) / 255 - 0.286) / 0.353
+    labels = read_idx(folder / "train-labels-idx1-ubyte.gz").astype(np.int32)
+    cut = -N_VALIDATION_IMAGES
+    validate = _validation(model, images[cut:], labels[cut:], 250)
+    return Workload(name, model, (images[:cut], labels[:cut]), batch_size, validate, metric)
 
 
 def _on_text(name, model, path, as_pair):
@@ -131,13 +154,13 @@ def add_data_arguments(parser):
 
 def load(parser, args, makers):
     """Reads all the data now, so that a wrong path does not cost half of a benchmark."""
-    if cnn in makers and not args.fashion_mnist.is_dir():
+    if {cnn, vit} & set(makers) and not args.fashion_mnist.is_dir():
         parser.error(
             f"no folder {args.fashion_mnist}: install dataset-fashion-mnist, "
             "or pass --fashion-mnist"
         )
     smallest = 20 * 16 * WINDOW
     has_text = args.text and args.text.is_file() and args.text.stat().st_size >= smallest
-    if set(makers) - {cnn} and not has_text:
+    if {gpt2, rnnlm} & set(makers) and not has_text:
         parser.error(f"--text must be a file of at least {smallest} bytes, but got {args.text}")
     return [make(args) for make in makers]
