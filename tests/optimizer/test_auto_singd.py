@@ -16,6 +16,7 @@ from flax_extra.optimizer import (
     singd,
     value_and_grad,
 )
+from flax_extra.optimizer._singd import _auto_step
 from tests.equations import products_in
 from tests.optimizer.cases import assert_close, make_step, random_params, train
 
@@ -28,13 +29,28 @@ def layer_loss(params, x):
     return jnp.sin(x @ params["kernel"] + params["bias"]).mean()
 
 
+def evened(matrix):
+    left, values, right = np.linalg.svd(matrix, full_matrices=False)
+    norm = np.linalg.norm(values, 4)
+    values /= norm
+    for _ in range(2):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    return (left * values * norm) @ right
+
+
 @pytest.mark.parametrize(
-    ("n_inputs", "n_outputs", "input_blocks", "output_blocks"),
-    [(4, 3, [5], [3]), (130, 6, [44, 44, 43], [6]), (69, 133, [35, 35], [45, 45, 43])],
+    ("n_inputs", "n_outputs", "input_blocks", "output_blocks", "groups"),
+    [
+        (4, 3, [5], [3], [3]),
+        (130, 6, [44, 44, 43], [6], [6]),
+        (69, 133, [35, 35], [45, 45, 43], [70]),
+        (69, 133, [35, 35], [45, 45, 43], [24, 24, 22]),
+    ],
 )
 def test_a_layer_steps_along_the_damped_inverses_of_its_curvature(
-    float64, n_inputs, n_outputs, input_blocks, output_blocks
+    float64, monkeypatch, n_inputs, n_outputs, input_blocks, output_blocks, groups
 ):
+    monkeypatch.setattr(_auto_step, "_WIDEST", groups[0])
     rng = np.random.default_rng(0)
     x = rng.normal(size=(8, 5, n_inputs)) * rng.uniform(0.2, 5, n_inputs) + 1
     layer = {"kernel": rng.normal(size=(n_inputs, n_outputs)), "bias": rng.normal(size=n_outputs)}
@@ -54,16 +70,15 @@ def test_a_layer_steps_along_the_damped_inverses_of_its_curvature(
         width = len(blocks) * blocks[0] ** 2 / len(gram)
         damping = (damping + width / len(rows)) * gram.diagonal().mean()
         values, vectors = np.linalg.eigh(gram + damping * np.eye(len(gram)))
-        return vectors / np.sqrt(values)
+        return vectors / np.sqrt(values) @ vectors.T
 
     a = np.column_stack([x.reshape(40, n_inputs), np.ones(40)])
     g = np.cos(a @ np.vstack([layer["kernel"], layer["bias"]]))
     gradient, k, c = a.T @ g, whitening(a, input_blocks, 0.5), whitening(g, output_blocks, 0.1)
-    left, values, right = np.linalg.svd(k.T @ gradient @ c, full_matrices=False)
-    values /= np.linalg.norm(values, 4)
-    for _ in range(2):
-        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
-    direction = k @ (left * values) @ right @ c.T
+    whitened = k.T @ gradient @ c
+    axis = np.argmin(whitened.shape)
+    parts = np.split(whitened, np.cumsum(groups[:-1], dtype=int), axis)
+    direction = k @ np.concatenate(list(map(evened, parts)), axis) @ c.T
     # The gradient never changes, so Adam's step is all but its sign, and is added in full.
     adam = gradient / np.sqrt(gradient**2 + 1e-6 * np.mean(gradient**2))
     agreement = np.sqrt(np.mean(adam**2)) - np.sqrt(0.15 / 1.85)
@@ -172,6 +187,21 @@ def test_more_layers_of_one_shape_add_no_products_to_the_update():
     assert 0 < n_products(6) == n_products(2)
 
 
+def test_the_arithmetic_for_each_weight_stops_growing_with_a_layers_width():
+    def multiplications_a_weight(width):
+        params = {"kernel": jax.ShapeDtypeStruct((width, width), np.float32)}
+        optimizer = auto_singd(0.1)
+        step = make_step(optimizer, lambda params, x: jnp.sin(x @ params["kernel"]).sum())
+        jaxpr = jax.make_jaxpr(step)(params, jax.eval_shape(optimizer.init, params), np.ones(width))
+        total = 0
+        for eqn in products_in(jaxpr):
+            (summed, _), _ = eqn.params["dimension_numbers"]
+            total += eqn.outvars[0].aval.size * np.take(eqn.invars[0].aval.shape, summed).prod()
+        return total / width**2
+
+    assert multiplications_a_weight(4096) < multiplications_a_weight(1024)
+
+
 def test_refreshes_grow_rarer():
     optimizer, refreshing = auto_singd(0.01), []
     step, carry = jax.jit(make_step(optimizer, layer_loss)), (LAYER, optimizer.init(LAYER))
@@ -268,7 +298,10 @@ def test_bad_options(name, value):
 @pytest.mark.parametrize("split", [("model", None), (None, "model")])
 @pytest.mark.parametrize("n_outputs", [2, 6])
 @pytest.mark.devices(2)
-def test_a_kernel_may_be_split_along_an_explicit_axis(split, n_outputs):
+@pytest.mark.parametrize("widest", [1024, 2])
+def test_a_kernel_may_be_split_along_an_explicit_axis(monkeypatch, split, n_outputs, widest):
+    monkeypatch.setattr(_auto_step, "_WIDEST", widest)
+
     def loss_fn(params, x, **options):
         return jnp.sin(jnp.dot(x, params["w"], **options) + params["b"]).mean()
 

@@ -1,6 +1,7 @@
 """The step that `auto_singd` takes for the layers that it preconditions."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jax.typing import ArrayLike
 from flax_extra.optimizer._singd._auto_factors import read_room
 from flax_extra.optimizer._singd._batching import map_alike
 from flax_extra.optimizer._singd._factors import Factors, Structures
+from flax_extra.optimizer._singd._structures import Matrix, Structure
 from flax_extra.optimizer._singd._transform import Seen, SINGDState
 from flax_extra.typing import PyTree
 
@@ -27,6 +29,8 @@ _STRETCH = 2.5
 _SOME_OF_ADAM, _ALL_OF_ADAM = 0.35, 0.6
 # Muon's polynomial, which takes each singular value between 0 and 1 toward 1.
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+# The iterations cost the cube of a side, so a wider layer's columns are orthogonalised in groups.
+_WIDEST = 1024
 _TINY = 1e-30
 
 
@@ -103,20 +107,34 @@ def _step(structures: Structures, noise: jax.Array, layer: tuple[Factors, Moment
 
 
 def _direction(structures: Structures, factors: Factors, gradient: jax.Array) -> jax.Array:
-    """`K orthogonalised(K' G C) C'`, with only four products of the size of `G`."""
+    """`K orthogonalised(K' G C) C'`. The work is done on the shorter side."""
     if len(gradient) < gradient.shape[1]:
         flipped = factors._replace(k=factors.c, c=factors.k)
         return _direction(structures[::-1], flipped, gradient.T).T
     of_k, of_c = structures
-    # The work is done on the shorter side, which is that of `C`.
     rows = of_k.apply(gradient.T, factors.k).T
+    evened = _evened_whole if rows.shape[1] <= _WIDEST else _evened_in_groups
+    return of_k.apply(evened(rows, of_c, factors.c).T, factors.k, transpose=True).T
+
+
+def _evened_whole(rows: jax.Array, of_c: Structure, c: Matrix) -> jax.Array:
+    """`orthogonalised(rows C) C'`, with only two products of the size of `rows`."""
     gram = rows.T @ rows
     # Whitening magnifies the errors of an accelerator that rounds a product's operands.
     with jax.default_matmul_precision("highest"):
-        gram = of_c.apply(of_c.apply(gram.T, factors.c).T, factors.c)
-    half = of_c.apply(_evening(gram).T, factors.c, transpose=True)
-    mixing = of_c.apply(half.T, factors.c, transpose=True)
-    return of_k.apply((rows @ mixing).T, factors.k, transpose=True).T
+        gram = of_c.apply(of_c.apply(gram.T, c).T, c)
+    half = of_c.apply(_evening(gram).T, c, transpose=True)
+    return rows @ of_c.apply(half.T, c, transpose=True)
+
+
+def _evened_in_groups(rows: jax.Array, of_c: Structure, c: Matrix) -> jax.Array:
+    """The same for each of the fewest equal groups of the columns of `rows C`."""
+    n_rows, n_columns = rows.shape
+    n_groups = math.ceil(n_columns / _WIDEST)
+    whitened = jnp.pad(of_c.apply(rows, c).T, [(0, -n_columns % n_groups), (0, 0)])
+    groups = whitened.reshape(n_groups, -1, n_rows)
+    evened = jax.vmap(lambda group: _evening(group @ group.T) @ group)(groups)
+    return of_c.apply(evened.reshape(-1, n_rows)[:n_columns].T, c, transpose=True)
 
 
 def _evening(gram: jax.Array) -> jax.Array:
