@@ -60,8 +60,7 @@ class Scope(NamedTuple):
 
     site: _jaxpr.Site = ()
     lengths: tuple[int, ...] = ()  # Of the scans, from the outside in.
-    is_recomputed: bool = False
-    is_tuned: bool = False  # In a transparent `custom_vjp`, whose quicker rules a tap drops.
+    is_tap_costly: bool = False  # Under `remat`, or a `custom_vjp` whose quicker rules a tap drops.
     is_backward: bool = False  # In a backward pass of the loss's own, from a `jax.grad` inside it.
 
     def at(self, index: int, eqn: JaxprEqn) -> "Scope":
@@ -69,8 +68,7 @@ class Scope(NamedTuple):
         return Scope(
             (*self.site, index),
             (*self.lengths, eqn.params["length"]) if name == "scan" else self.lengths,
-            self.is_recomputed or name == "remat2",
-            self.is_tuned or name == "custom_vjp_call",
+            self.is_tap_costly or name in ("remat2", "custom_vjp_call"),
             self.is_backward or "transpose(" in str(eqn.source_info.name_stack),
         )
 

@@ -94,8 +94,7 @@ def as_use(contact: Contact, layer: Layer) -> Use | None:
     loops = tuple(
         EnclosingScan(n, depth in origin.sliced_by) for depth, n in enumerate(scope.lengths)
     )
-    is_tap_costly = scope.is_recomputed or scope.is_tuned
-    return Use(layer, layout, scope.site, eqn, operand, axes, columns, loops, is_tap_costly)
+    return Use(layer, layout, scope.site, eqn, operand, axes, columns, loops, scope.is_tap_costly)
 
 
 def _layout(eqn: JaxprEqn, operand: int, axes: tuple[int, ...]) -> KernelLayout | None:
